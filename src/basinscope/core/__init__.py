@@ -1,0 +1,1 @@
+"""The objective: a model, a loss and frozen data as one function of the weights."""

@@ -1,0 +1,1 @@
+"""`inspect` and `compare`: which measurements to take, within a budget."""

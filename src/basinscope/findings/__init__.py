@@ -1,0 +1,1 @@
+"""Results to verdicts and plain words."""

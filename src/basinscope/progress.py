@@ -1,0 +1,75 @@
+"""Progress of long work: silent in the library, drawn on stderr by the command line."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from rich import progress as bars
+from rich.console import Console
+
+T = TypeVar("T")
+
+_display: ContextVar[bars.Progress | None] = ContextVar("display", default=None)
+
+
+@contextmanager
+def shown() -> Iterator[None]:
+    """Draw the tasks that start inside this block."""
+    display = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
+    )
+    token = _display.set(display)
+    try:
+        with display:
+            yield
+    finally:
+        _display.reset(token)
+
+
+def say(message: str) -> None:
+    """Print a line above the bars, if there are any."""
+    if display := _display.get():
+        display.console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@contextmanager
+def task(description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each unit of work."""
+    display = _display.get()
+    if display is None:
+        yield lambda: None
+        return
+    identifier = display.add_task(description, total=total)
+    state = display.tasks[-1]
+    last_line = 0.0
+
+    def advance() -> None:
+        nonlocal last_line
+        display.advance(identifier)
+        elapsed = state.elapsed or 0.0
+        # A log file cannot redraw a bar, so it gets a line now and then.
+        if not display.console.is_terminal and elapsed - last_line > 10:
+            last_line = elapsed
+            left = f"/{total}, {elapsed * (total / state.completed - 1):.0f} s left" if total else ""
+            say(f"{description}: {state.completed:.0f}{left}")
+
+    try:
+        yield advance
+    finally:
+        display.remove_task(identifier)
+
+
+def track(items: Collection[T], description: str) -> Iterator[T]:
+    """Iterate over `items`, counting each as a unit of work."""
+    with task(description, len(items)) as advance:
+        for item in items:
+            yield item
+            advance()
