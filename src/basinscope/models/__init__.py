@@ -1,0 +1,7 @@
+"""Reference models, each with a width factor so that it also runs small."""
+
+from basinscope.models.convolutional import nin, vgg
+from basinscope.models.recurrent import lstm
+from basinscope.models.residual import resnet
+
+__all__ = ["lstm", "nin", "resnet", "vgg"]

@@ -1,0 +1,1 @@
+"""The seeded training loop, and ways to start it."""

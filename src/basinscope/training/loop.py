@@ -1,0 +1,181 @@
+"""One training loop, in which the initial point and the batch order have separate seeds."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from basinscope.errors import BasinscopeError
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+# Reading a loss waits for the accelerator, so divergence is not looked for at every step.
+_STEPS_BETWEEN_CHECKS = 16
+
+
+@dataclass
+class History:
+    """What a call of `train` has done so far."""
+
+    epoch: int
+    """Epochs completed, those before `start_epoch` included."""
+    losses: list[float] = field(default_factory=list)
+    """The mean loss over each completed epoch's batches, as training saw them."""
+    steps: int = 0
+    gradients: int = 0
+    """Calls of the closure: more than `steps` when the optimizer has several stages."""
+    diverged: bool = False
+    """Whether training stopped, within epoch `epoch + 1`, at a loss or weight not finite."""
+
+
+def initialise(build: Callable[[], nn.Module], seed: int) -> nn.Module:
+    """The model that `build` makes under `seed`. The global random state stays as it was."""
+    _check_at_least(0, seed=seed)
+    with _seeded(seed, torch.get_default_device()):
+        return build()
+
+
+def train(
+    model: nn.Module,
+    optimizer: Optimizer,
+    loss: Loss,
+    data: tuple[Tensor, Tensor],
+    *,
+    epochs: int,
+    batch_size: int,
+    order_seed: int,
+    start_epoch: int = 0,
+    on_epoch: Callable[[History], object] | None = None,
+    on_step: Callable[[], object] | None = None,
+    scheduler: LRScheduler | None = None,
+    augment: Callable[[Tensor], Tensor] | None = None,
+    clip: float | None = None,
+    channels_last: bool = True,
+) -> History:
+    """Train `model` in place, on its device, from `start_epoch` until `epochs` are completed.
+
+    An epoch's batch order, dropout masks and augmentation depend on `order_seed` and the epoch's
+    number alone, so a run continues or branches exactly from stored weights and optimizer state.
+    `scheduler` advances after every batch, and `clip` bounds the gradient's norm. A run that
+    diverges stops and says so in its history. The global random state, and the model's train or
+    eval mode, end as they began.
+
+    Images pass through convolutions in channels-last order, which is faster. Turn
+    `channels_last` off for a model that calls `view` on its feature maps.
+    """
+    _check_at_least(0, order_seed=order_seed, start_epoch=start_epoch)
+    _check_at_least(start_epoch, epochs=epochs)
+    _check_at_least(1, batch_size=batch_size)
+    _check_data(data)
+    device = next(model.parameters()).device
+    channels_last &= data[0].ndim == 4 and any(isinstance(m, nn.Conv2d) for m in model.modules())
+    history = History(epoch=start_epoch)
+
+    def closure(inputs: Tensor, targets: Tensor) -> Tensor:
+        history.gradients += 1
+        optimizer.zero_grad()
+        value = loss(model(inputs), targets).mean()
+        value.backward()
+        if clip is not None:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        return value.detach()
+
+    def step(indices: Tensor) -> Tensor:
+        inputs, targets = (part[indices].to(device) for part in data)
+        if augment is not None:
+            inputs = augment(inputs)
+        if channels_last:
+            inputs = inputs.to(memory_format=torch.channels_last)
+        value = optimizer.step(partial(closure, inputs, targets))  # type: ignore[arg-type]
+        history.steps += 1
+        if scheduler is not None:
+            scheduler.step()
+        if on_step is not None:
+            on_step()
+        return torch.as_tensor(value)
+
+    for epoch in range(start_epoch, epochs):
+        with _seeded(_epoch_seed(order_seed, epoch), device), _training_mode(model):
+            mean_loss = _mean_over(_shuffled_batches(len(data[0]), batch_size), step)
+        if not (np.isfinite(mean_loss) and all(p.isfinite().all() for p in model.parameters())):
+            history.diverged = True
+            break
+        history.epoch += 1
+        history.losses.append(mean_loss)
+        if on_epoch is not None:
+            on_epoch(history)
+    return history
+
+
+def steps_per_epoch(examples: int, batch_size: int) -> int:
+    """How many batches `train` makes of an epoch, for sizing a schedule.
+
+    A last batch of one example joins the one before it, since batch norm cannot train on it.
+    """
+    full, rest = divmod(examples, batch_size)
+    return max(1, full + (rest > 1))
+
+
+def _shuffled_batches(examples: int, batch_size: int) -> tuple[Tensor, ...]:
+    cuts = [batch_size * n for n in range(1, steps_per_epoch(examples, batch_size))]
+    return torch.randperm(examples, device="cpu").tensor_split(cuts)
+
+
+def _mean_over(batches: tuple[Tensor, ...], step: Callable[[Tensor], Tensor]) -> float:
+    """Take a step on each batch, and give up early once the loss is not finite."""
+    examples = sum(map(len, batches))
+    total = torch.zeros((), device="cpu")
+    for number, indices in enumerate(batches, start=1):
+        total = total + step(indices) * (len(indices) / examples)
+        if number % _STEPS_BETWEEN_CHECKS == 0 and not total.isfinite():
+            break
+    return float(total)
+
+
+def _epoch_seed(order_seed: int, epoch: int) -> int:
+    # Hashed, so that seed 1 does not replay seed 0 one epoch late.
+    return int(np.random.SeedSequence(order_seed, spawn_key=(epoch,)).generate_state(1)[0])
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the CPU and `device` for a while. `torch.manual_seed` would touch every accelerator."""
+    accelerators = [] if device.type in ("cpu", "meta") else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cpu"):
+        torch.default_generator.manual_seed(int(seed))
+        for accelerator in accelerators:
+            state = torch.Generator(accelerator).manual_seed(int(seed)).get_state()
+            torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+        yield
+
+
+@contextmanager
+def _training_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.train()
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def _check_at_least(lowest: int, **values: int) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | np.integer) or value < lowest:
+            raise BasinscopeError(f"{name} is {value!r}; give a whole number, {lowest} or more.")
+
+
+def _check_data(data: tuple[Tensor, Tensor]) -> None:
+    inputs, targets = data
+    if len(inputs) != len(targets) or len(inputs) == 0:
+        raise BasinscopeError(
+            f"The data has {len(inputs)} inputs and {len(targets)} targets. "
+            "Training needs as many of one as of the other, and at least one."
+        )
