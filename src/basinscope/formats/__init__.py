@@ -1,0 +1,1 @@
+"""Result files: ours, and those of other tools."""

@@ -1,0 +1,47 @@
+"""Write a file so that it appears whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from basinscope.errors import BasinscopeError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A temporary path beside `path`, which takes its place if the block ends well.
+
+    Missing folders are made. After any failure, an earlier file at `path` is as it was.
+    """
+    target = Path(os.path.realpath(Path(path).expanduser()))  # write through a link, not over it
+    # The suffix stays, since writers choose their format by it.
+    temporary = target.parent / f".partial-{secrets.token_hex(8)}{target.suffix}"
+    try:
+        if target.exists() and not target.is_file():
+            what = "a folder" if target.is_dir() else "not a regular file"
+            raise BasinscopeError(f"Cannot write {path}: it is {what}. Give the name of a file.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch(exist_ok=False)
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else str(error)
+        raise BasinscopeError(
+            f"Cannot write {path}: {reason}. Check the folder, its permissions and its free space."
+        ) from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_text(text: str, path: PathLike) -> None:
+    """Replace `path` by this text, in UTF-8."""
+    with replacing(path) as temporary:
+        # File names that are not valid Unicode reach us as lone surrogates.
+        temporary.write_bytes(text.encode("utf-8", errors="replace"))

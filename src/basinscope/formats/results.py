@@ -1,0 +1,140 @@
+"""Results as netCDF-4 files, which xarray opens without us."""
+
+from numbers import Real
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import h5py
+import numpy as np
+import xarray as xr
+
+from basinscope.core.results import FORMAT_VERSION, KIND
+from basinscope.errors import BasinscopeError, brief
+from basinscope.formats.atomic import PathLike, replacing
+
+Result = xr.Dataset | xr.DataTree
+
+# Marks our files, and tells a tree without children from a dataset.
+_CONTAINER = "basinscope_container"
+# netCDF forbids "/" in names, and users call their metrics "val/top5".
+_ESCAPED_NAME = "basinscope_name"
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def save(result: Result, path: PathLike) -> None:
+    """Write a result, or a tree of results, to a netCDF-4 file. `load` returns it unchanged.
+
+    The file appears whole or not at all.
+    """
+    require_result(result, "save")
+    is_tree = isinstance(result, xr.DataTree)
+    tree = result if isinstance(result, xr.DataTree) else xr.DataTree(_storable(result))
+    stored = xr.DataTree.from_dict(
+        {where: _storable(node.to_dataset()) for where, node in tree.subtree_with_keys}
+    )
+    stored.attrs[_CONTAINER] = "tree" if is_tree else "dataset"
+    with replacing(path) as temporary:
+        try:
+            stored.to_netcdf(temporary, engine="h5netcdf")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise BasinscopeError(f"Cannot save this result to {path}: {brief(error)}") from error
+
+
+def load(path: PathLike) -> Result:
+    """Read a file written by `save`. The result is in memory, and the file is closed."""
+    file = _existing_hdf5(path)
+    try:
+        with h5py.File(file, "r") as opened:
+            attrs = dict(opened.attrs)
+        if _CONTAINER in attrs or (KIND in attrs and "format_version" in attrs):
+            return _read(file, attrs)
+    except BasinscopeError:
+        raise
+    except Exception as error:  # HDF5 reports damage as almost any type of exception
+        raise BasinscopeError(
+            f"{path} is truncated or damaged ({brief(error)}). Copy or compute it again."
+        ) from error
+    raise BasinscopeError(
+        f"{path} is an HDF5 file, but not a result: it has no attribute {KIND!r}. "
+        "Give a file written by basinscope.save."
+    )
+
+
+def require_result(result: object, action: str) -> None:
+    """Refuse anything but a dataset or a tree of them."""
+    if not isinstance(result, Result):
+        raise BasinscopeError(
+            f"Cannot {action} a {type(result).__name__}. Give the result of a measurement: "
+            "an xarray Dataset or DataTree."
+        )
+
+
+def _existing_hdf5(path: PathLike) -> Path:
+    file = Path(path).expanduser()
+    try:
+        if file.is_dir():
+            raise BasinscopeError(f"{path} is a folder. Give one of the .nc files in it.")
+        with file.open("rb") as opened:
+            start = opened.read(len(_HDF5_SIGNATURE))
+    except FileNotFoundError:
+        raise BasinscopeError(f"{path} does not exist.") from None
+    except OSError as error:
+        raise BasinscopeError(f"Cannot read {path}: {error.strerror}.") from error
+    if not start:
+        raise BasinscopeError(f"{path} is empty. Copy or compute it again.")
+    if not _HDF5_SIGNATURE.startswith(start) and not h5py.is_hdf5(file):
+        raise BasinscopeError(
+            f"{path} is not a result: it is neither netCDF-4 nor HDF5. Give a file written by "
+            "basinscope.save, not a checkpoint or a report."
+        )
+    return file
+
+
+def _read(file: Path, attrs: dict[str, Any]) -> Result:
+    _check_version(file, attrs)
+    with xr.open_datatree(
+        file, engine="h5netcdf", decode_times=False, decode_timedelta=False
+    ) as opened:
+        nodes = {
+            where: node.to_dataset().load().drop_encoding()
+            for where, node in opened.subtree_with_keys
+        }
+    container = nodes["."].attrs.pop(_CONTAINER, "dataset")
+    if container == "dataset" and len(nodes) == 1:
+        return _restored(nodes["."])
+    return xr.DataTree.from_dict(nodes)
+
+
+def _check_version(file: Path, attrs: dict[str, Any]) -> None:
+    version = int(np.asarray(attrs.get("format_version", FORMAT_VERSION)).item())
+    if version > FORMAT_VERSION:
+        raise BasinscopeError(
+            f"{file} has format version {version}, and this basinscope reads up to "
+            f"{FORMAT_VERSION}. Upgrade basinscope to open it."
+        )
+
+
+def _storable(dataset: xr.Dataset) -> xr.Dataset:
+    renamed = {name: quote(str(name), safe="") for name in dataset.data_vars if "/" in str(name)}
+    stored = dataset.drop_encoding().rename_vars(renamed)
+    for escaped in renamed.values():
+        stored[escaped] = stored[escaped].assign_attrs({_ESCAPED_NAME: "percent-encoded"})
+    stored.attrs = {name: _attribute(name, value) for name, value in dataset.attrs.items()}
+    return stored
+
+
+def _restored(dataset: xr.Dataset) -> xr.Dataset:
+    escaped = [name for name in dataset.data_vars if dataset[name].attrs.pop(_ESCAPED_NAME, None)]
+    return dataset.rename_vars({name: unquote(str(name)) for name in escaped})
+
+
+def _attribute(name: object, value: Any) -> Any:
+    if isinstance(value, bool | np.bool_):
+        return int(value)  # netCDF has no truth values
+    if isinstance(value, str | Real | np.ndarray | list | tuple):
+        return value
+    raise BasinscopeError(
+        f"Cannot save the attribute {name!r}, a {type(value).__name__}. "
+        "Attributes are numbers or text; store anything else as a JSON string."
+    )

@@ -1,0 +1,1 @@
+"""Results to figures and HTML. Nothing here sees a model."""
