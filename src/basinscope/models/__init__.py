@@ -3,5 +3,6 @@
 from basinscope.models.convolutional import nin, vgg
 from basinscope.models.recurrent import lstm
 from basinscope.models.residual import resnet
+from basinscope.models.shortcut_net import ShortcutNet
 
-__all__ = ["lstm", "nin", "resnet", "vgg"]
+__all__ = ["ShortcutNet", "lstm", "nin", "resnet", "vgg"]
