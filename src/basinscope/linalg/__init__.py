@@ -1,0 +1,1 @@
+"""Eigenvalues, traces and densities of a symmetric matrix known only by its products."""

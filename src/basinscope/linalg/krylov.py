@@ -1,0 +1,105 @@
+"""A Lanczos basis of fixed capacity, with thick restarts (Wu and Simon, 2000) and locking."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from basinscope.linalg.symmetric import Symmetric, multiply, norm, orthogonalise, rounding
+
+
+class Krylov:
+    """Orthonormal rows: locked eigenvectors, then the active basis, then the next vector.
+
+    `values` and `residuals` describe the Ritz pairs of the active basis, in ascending order.
+    """
+
+    def __init__(self, matrix: Symmetric, capacity: int) -> None:
+        self.matrix = matrix
+        self.rows = torch.empty(capacity, matrix.size, dtype=matrix.dtype, device=matrix.device)
+        self.locked = 0
+        self.scale = 0.0
+        self._forget_run()
+
+    def _forget_run(self) -> None:
+        self.active = 0
+        self.exhausted = False
+        self.values = self.residuals = np.empty(0)
+        self._ritz = np.empty((0, 0))
+        self._projection = np.zeros((len(self.rows), len(self.rows)))
+        self._discarded = np.empty(0)
+        self._log_lengths = 0.0
+
+    @property
+    def full(self) -> bool:
+        return self.locked + self.active + 1 >= len(self.rows)
+
+    def begin(self, vector: Tensor) -> None:
+        """Start a run from the part of `vector` that is orthogonal to the locked rows."""
+        orthogonalise(vector, self.rows[: self.locked])
+        torch.div(vector, norm(vector), out=self.rows[self.locked])
+
+    def extend(self) -> None:
+        """Spend one product on one more vector."""
+        last = self.locked + self.active
+        product = multiply(self.matrix, self.rows[last : last + 1])[0]
+        column = orthogonalise(product, self.rows[: last + 1]).cpu().numpy()
+        self._projection[: last + 1, last] = column
+        self.active += 1
+        block = self._projection[self.locked : last + 1, self.locked : last + 1]
+        self.values, self._ritz = np.linalg.eigh(block, UPLO="U")
+        length = norm(product)
+        self.residuals = length * np.abs(self._ritz[-1])
+        self.scale = max(self.scale, float(np.abs(self.values).max()))
+        self.exhausted = (
+            length <= rounding(self.matrix) * self.scale or last + 1 == self.matrix.size
+        )
+        if not self.exhausted:
+            torch.div(product, length, out=self.rows[last + 1])
+            self._log_lengths += math.log(length)
+
+    def couplings(self) -> np.ndarray:
+        """xᵀAy for each locked row x and Ritz vector y: the residual that deflation hides."""
+        return self._projection[: self.locked, self.locked :][:, : self.active] @ self._ritz
+
+    def overlap_beyond(self, level: float, sign: int) -> float:
+        """The most that the start vector can overlap an eigenvector with sign·λ ≥ `level`.
+
+        The next vector is p(A) times the start, p having every Ritz value as a root, discarded
+        ones too. It has unit length, so a large p(λ) leaves little room for such an overlap.
+        """
+        distances = level - sign * np.concatenate([self.values, self._discarded])
+        if distances.min() <= 0:
+            return 1.0
+        log_growth = np.log(distances).sum() - self._log_lengths
+        within_basis = np.square(self.residuals / distances[: self.active]).sum()
+        return math.exp(min(0.0, -log_growth - 0.5 * math.log1p(within_basis)))
+
+    def restart(self, keep: np.ndarray) -> None:
+        """Shrink the active basis to the Ritz vectors `keep`, and carry on from the next vector."""
+        first, end = self.locked, self.locked + len(keep)
+        couplings = self.couplings()[:, keep]
+        _combine(self.rows[first : first + self.active], self._ritz[:, keep])
+        self.rows[end] = self.rows[first + self.active]
+        self._projection[:] = 0
+        self._projection[:first, first:end] = couplings
+        self._projection[first:end, first:end] = np.diag(self.values[keep])
+        self._discarded = np.concatenate([self._discarded, np.delete(self.values, keep)])
+        self.active = len(keep)
+
+    def lock(self, chosen: np.ndarray) -> None:
+        """End the run, keeping `chosen` among the locked rows followed by the Ritz vectors."""
+        used = self.locked + self.active
+        mixing = np.eye(used)
+        mixing[self.locked :, self.locked :] = self._ritz
+        _combine(self.rows[:used], mixing[:, chosen])
+        self.locked = len(chosen)
+        self._forget_run()
+
+
+def _combine(rows: Tensor, mixing: np.ndarray) -> None:
+    """Overwrite the first rows with `mixing.T @ rows`, in strips, to need no second basis."""
+    weights = torch.as_tensor(mixing.T, dtype=rows.dtype, device=rows.device)
+    for strip in rows.split(1 << 16, dim=1):
+        strip[: len(weights)] = weights @ strip

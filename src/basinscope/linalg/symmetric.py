@@ -1,0 +1,80 @@
+"""What every algorithm here knows about a matrix, and the vector chores that they share."""
+
+import math
+import time
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from basinscope.errors import BasinscopeError
+
+
+class Symmetric(Protocol):
+    """A real symmetric matrix, reached through its products with the rows of a block."""
+
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def apply(self, rows: Tensor, /) -> Tensor:
+        """A new tensor whose row i is the matrix times `rows[i]`."""
+
+
+class NotFiniteError(BasinscopeError):
+    """A product held NaN or infinity. Maps and monitors record that as a missing value."""
+
+
+def multiply(matrix: Symmetric, rows: Tensor) -> Tensor:
+    """`matrix.apply(rows)`, refused when it is not finite."""
+    products = matrix.apply(rows)
+    if not all(bound.isfinite() for bound in products.aminmax()):
+        raise NotFiniteError(
+            "A product with the curvature matrix is NaN or infinite. The weights may have "
+            "diverged, or the loss has no second derivative here (a root or a norm at zero)."
+        )
+    return products
+
+
+def vectors_within(matrix: Symmetric, memory: int) -> int:
+    """How many of the matrix's vectors fit in `memory` bytes."""
+    return memory // (matrix.size * matrix.dtype.itemsize)
+
+
+def rounding(matrix: Symmetric) -> float:
+    """The share of the matrix's norm below which a product is noise."""
+    return 4 * torch.finfo(matrix.dtype).eps
+
+
+def expired(deadline: float | None) -> bool:
+    """Whether a deadline on the clock of `time.monotonic` has passed."""
+    return deadline is not None and time.monotonic() >= deadline
+
+
+def norm(vector: Tensor) -> float:
+    """The Euclidean length. Summed pairwise: `Tensor.norm` drifts on 10⁸ float32 entries."""
+    return math.sqrt(sum(float(part.square().sum()) for part in vector.split(1 << 20)))
+
+
+def unit_vector(matrix: Symmetric, generator: torch.Generator) -> Tensor:
+    """A uniform draw from the sphere, made on the CPU so that a seed holds on any device."""
+    vector = torch.randn(matrix.size, generator=generator, dtype=torch.float32)
+    vector = vector.to(matrix.device, matrix.dtype)
+    return vector.div_(norm(vector))
+
+
+def signs(matrix: Symmetric, count: int, generator: torch.Generator) -> Tensor:
+    """`count` rows of independent ±1."""
+    bits = torch.randint(2, (count, matrix.size), generator=generator, dtype=torch.int8)
+    return bits.to(matrix.device, matrix.dtype).mul_(2).sub_(1)
+
+
+def orthogonalise(vector: Tensor, basis: Tensor) -> Tensor:
+    """Remove the orthonormal rows of `basis` from `vector` in place; return the coefficients."""
+    total = vector.new_zeros(len(basis))
+    # The second pass removes what cancellation left behind in the first.
+    for _ in range(2 if len(basis) else 0):
+        coefficients = basis @ vector
+        vector.addmv_(basis.T, coefficients, alpha=-1)
+        total += coefficients
+    return total

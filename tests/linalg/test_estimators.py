@@ -1,0 +1,103 @@
+import time
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import norm
+
+from basinscope.linalg.distribution import Distribution, exact_condition, exact_index
+from basinscope.linalg.hutchinson import block_traces, hutch_plus_plus
+from basinscope.linalg.quadrature import gauss_rules
+from basinscope.linalg.symmetric import rounding
+from tests.linalg.matrices import HARD, Chosen, Dense, bulk, like_a_network
+
+
+def distribution_of(matrix, probes, steps, **options):
+    rules = gauss_rules(matrix, probes, steps, **options)
+    return Distribution(rules, matrix.size, rounding(matrix))
+
+
+def test_the_sketch_beats_plain_probes_on_a_decaying_spectrum():
+    matrix = Dense(100 / np.arange(1, 301) ** 1.5)
+    sketched = hutch_plus_plus(matrix, 60)
+    plain = hutch_plus_plus(matrix, 60, memory=0)
+    assert sketched.products == plain.products == 60
+    assert sketched.se < plain.se / 5
+    for estimate in (sketched, plain):
+        assert abs(estimate.value - float(matrix.matrix.trace())) < 4 * estimate.se
+
+
+def test_small_and_low_rank_traces_are_exact():
+    assert hutch_plus_plus(Dense([1, 2, -4]), 10).value == pytest.approx(-1)
+    assert hutch_plus_plus(Dense([5, -2, *[0] * 98]), 20).value == pytest.approx(3)
+    assert hutch_plus_plus(Chosen(np.zeros(100)), 20).value == 0
+
+
+@pytest.mark.parametrize("products", [40, 100])
+def test_block_traces(products):
+    matrix = Dense(like_a_network(100))
+    diagonal = matrix.matrix.diagonal().numpy()
+    expected = [diagonal[:30].sum(), diagonal[30:].sum(), diagonal.sum()]
+    estimate = block_traces(matrix, [30, 70], products)
+    assert (np.abs(estimate.value - expected) <= 4 * estimate.se + 1e-9).all()
+    assert estimate.products == products
+
+
+def test_deadlines_end_the_estimators_early():
+    matrix, now = Chosen(bulk(500)), time.monotonic()
+    assert block_traces(matrix, [500], 100, deadline=now).products == 2
+    assert [len(rule.nodes) for rule in gauss_rules(matrix, 3, 50, deadline=now)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_three_vectors_give_the_density_of_a_whole_basis(dtype):
+    matrix = Chosen(like_a_network(), dtype)
+    lean = distribution_of(matrix, 3, 40, memory=matrix.bytes(3))
+    assert matrix.largest_block == 1
+    whole = distribution_of(matrix, 3, 40)
+    grid, width = np.linspace(-5, 105, 200), whole.resolution()
+    np.testing.assert_allclose(
+        lean.density(grid, width)[0], whole.density(grid, width)[0], rtol=0.01, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("steps", [3, 10, 30])
+def test_quadrature_bounds_hold_for_the_probes_own_measure(steps):
+    matrix = Chosen(like_a_network(200))
+    (rule,) = gauss_rules(matrix, 1, steps)
+    (exact,) = gauss_rules(matrix, 1, 200)
+    np.testing.assert_allclose(exact.nodes, matrix.spectrum[::-1], atol=1e-9)
+    for level in [-200, -1.1, -0.051, 0, 0.5, 7, 200, *rule.nodes[:2]]:
+        low, high = rule.mass_below(level)
+        assert low - 1e-9 <= exact.weights[exact.nodes < level].sum() <= high + 1e-9
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", HARD)
+def test_hard_spectra_lie_within_the_bounds(name, dtype):
+    matrix = Chosen(HARD[name], dtype)
+    seen = distribution_of(matrix, 4, 30)
+    index, condition = seen.index(1e-6), seen.condition(1e-6)
+    assert index.low <= exact_index(matrix.spectrum) <= index.high
+    assert condition.low * (1 - 1e-5) <= exact_condition(matrix.spectrum) <= condition.high
+    assert index.low <= index.value <= index.high
+    assert condition.low <= condition.value <= condition.high
+    width = seen.resolution()
+    grid = np.linspace(matrix.spectrum[-1], matrix.spectrum[0], 50)
+    density, se, *_ = seen.density(grid, width)
+    expected = norm.pdf(grid[:, None], matrix.spectrum, width).mean(axis=1)
+    assert (np.abs(density - expected) <= 6 * se + 2e-3 * expected.max()).all()
+
+
+def test_bounds_are_tight_when_the_spectrum_keeps_away_from_zero():
+    matrix = Chosen([*np.linspace(-3, -1, 500), *np.linspace(1, 4, 1500)])
+    seen = distribution_of(matrix, 8, 60)
+    index, condition = seen.index(1e-6), seen.condition(1e-6)
+    assert 0.22 < index.low <= 0.25 <= index.high < 0.28
+    assert condition.low <= exact_condition(matrix.spectrum) <= condition.high < 1.2 * condition.low
+
+
+def test_exact_condition_picks_an_eigenvalue_and_knows_zero():
+    assert exact_condition(np.arange(1.0, 16)) == 15 / 2
+    assert exact_condition(np.array([1, 1e-7, -1e-7])) == np.inf
+    assert exact_index(np.array([1, -1e-7, -1e-5, 0])) == 0.25
