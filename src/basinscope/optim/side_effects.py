@@ -1,0 +1,112 @@
+"""What a closure changes besides gradients: random streams and module buffers."""
+
+import gc
+import random
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
+
+
+class RandomState:
+    """The global generators of torch, NumPy and Python, as they are now."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._cpu = torch.get_rng_state()
+        self._devices = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in devices
+            if device.type != "cpu"
+        }
+        self._numpy = np.random.get_state(legacy=False)
+        self._python = random.getstate()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        for device, state in self._devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+        np.random.set_state(self._numpy)
+        random.setstate(self._python)
+
+
+class Buffers:
+    """The buffers of some modules and their descendants, each as it was when first added."""
+
+    def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
+        self._seen: dict[int, nn.Module] = {}
+        self._bindings: list[tuple[nn.Module, str, Tensor]] = []
+        self._values: list[tuple[Tensor, Tensor]] = []
+        for module in modules:
+            self.add(module)
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return list(self._seen.values())
+
+    def add(self, module: nn.Module) -> None:
+        if id(module) in self._seen:
+            return
+        self._seen[id(module)] = module
+        for name, buffer in module._buffers.items():
+            if buffer is None:
+                continue
+            # A module may assign a new tensor to the name, or write into the old one.
+            self._bindings.append((module, name, buffer))
+            if _writable(buffer):
+                self._values.append((buffer, buffer.detach().clone()))
+        for child in module.children():
+            self.add(child)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for module, name, buffer in self._bindings:
+            module._buffers[name] = buffer
+        for buffer, value in self._values:
+            if buffer.shape != value.shape:  # quantisation observers resize theirs
+                buffer.resize_(value.shape)
+            buffer.copy_(value)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Add each module that this thread calls inside the block, just before it runs."""
+        thread = threading.get_ident()
+
+        def add(module: nn.Module, _inputs: object) -> None:
+            if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+                self.add(module)
+
+        with register_module_forward_pre_hook(add):
+            yield
+
+
+def _writable(buffer: Tensor) -> bool:
+    if is_lazy(buffer) or buffer.layout != torch.strided or buffer.is_inference():
+        return False
+    strides = buffer.stride()
+    expanded = 0 in strides and any(
+        stride == 0 and size > 1 for stride, size in zip(strides, buffer.shape, strict=True)
+    )
+    return not expanded
+
+
+def live_modules() -> list[nn.Module]:
+    """Every module in the process. This is slow, and the last resort."""
+    return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), nn.Module)]
+
+
+def holders(modules: Iterable[nn.Module], parameters: Iterable[Tensor]) -> list[nn.Module]:
+    """Those of `modules` that hold one of `parameters`, at any depth."""
+    wanted = {id(parameter) for parameter in parameters}
+    return [module for module in modules if _holds(module, wanted)]
+
+
+def _holds(module: nn.Module, wanted: set[int]) -> bool:
+    try:
+        return any(id(parameter) in wanted for parameter in nn.Module.parameters(module))
+    except (AttributeError, RuntimeError):  # someone's half-built module
+        return False
