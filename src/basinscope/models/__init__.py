@@ -3,6 +3,22 @@
 from basinscope.models.convolutional import nin, vgg
 from basinscope.models.recurrent import lstm
 from basinscope.models.residual import resnet
-from basinscope.models.shortcut_net import ShortcutNet
+from basinscope.models.shortcut_net import (
+    ConvShortcutNet,
+    PlainNet,
+    ShortcutNet,
+    half_squared_error,
+)
+from basinscope.models.shortcut_theorem import ZeroExpansion
 
-__all__ = ["ShortcutNet", "lstm", "nin", "resnet", "vgg"]
+__all__ = [
+    "ConvShortcutNet",
+    "PlainNet",
+    "ShortcutNet",
+    "ZeroExpansion",
+    "half_squared_error",
+    "lstm",
+    "nin",
+    "resnet",
+    "vgg",
+]
