@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-import h5py
 import numpy as np
 import xarray as xr
 
 from basinscope.core.results import FORMAT_VERSION, KIND
 from basinscope.errors import BasinscopeError, brief
 from basinscope.formats.atomic import PathLike, replacing
+from basinscope.formats.hdf5 import reading
+from basinscope.formats.loss_landscape import read_foreign
 
 Result = xr.Dataset | xr.DataTree
 
@@ -19,7 +20,6 @@ Result = xr.Dataset | xr.DataTree
 _CONTAINER = "basinscope_container"
 # netCDF forbids "/" in names, and users call their metrics "val/top5".
 _ESCAPED_NAME = "basinscope_name"
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 def save(result: Result, path: PathLike) -> None:
@@ -42,22 +42,23 @@ def save(result: Result, path: PathLike) -> None:
 
 
 def load(path: PathLike) -> Result:
-    """Read a file written by `save`. The result is in memory, and the file is closed."""
-    file = _existing_hdf5(path)
-    try:
-        with h5py.File(file, "r") as opened:
-            attrs = dict(opened.attrs)
-        if _CONTAINER in attrs or (KIND in attrs and "format_version" in attrs):
-            return _read(file, attrs)
-    except BasinscopeError:
-        raise
-    except Exception as error:  # HDF5 reports damage as almost any type of exception
-        raise BasinscopeError(
-            f"{path} is truncated or damaged ({brief(error)}). Copy or compute it again."
-        ) from error
+    """Read a file written by `save`, or a surface or trajectory of tomgoldstein/loss-landscape.
+
+    The result is in memory, and the file is closed.
+    """
+    with reading(path) as file:
+        if _CONTAINER in file.attrs or (KIND in file.attrs and "format_version" in file.attrs):
+            return _read(Path(file.filename), dict(file.attrs))
+        if (imported := read_foreign(file)) is not None:
+            return imported
+        if "xdirection" in file:
+            raise BasinscopeError(
+                f"{path} holds directions, not a result. Give the surface file that was computed "
+                "from it, or measure one with surface(directions=...)."
+            )
     raise BasinscopeError(
-        f"{path} is an HDF5 file, but not a result: it has no attribute {KIND!r}. "
-        "Give a file written by basinscope.save."
+        f"{path} is an HDF5 file, but not a result: it has neither the attribute {KIND!r} of "
+        "basinscope's files nor the xcoordinates of loss-landscape's."
     )
 
 
@@ -70,32 +71,10 @@ def require_result(result: object, action: str) -> None:
         )
 
 
-def _existing_hdf5(path: PathLike) -> Path:
-    file = Path(path).expanduser()
-    try:
-        if file.is_dir():
-            raise BasinscopeError(f"{path} is a folder. Give one of the .nc files in it.")
-        with file.open("rb") as opened:
-            start = opened.read(len(_HDF5_SIGNATURE))
-    except FileNotFoundError:
-        raise BasinscopeError(f"{path} does not exist.") from None
-    except OSError as error:
-        raise BasinscopeError(f"Cannot read {path}: {error.strerror}.") from error
-    if not start:
-        raise BasinscopeError(f"{path} is empty. Copy or compute it again.")
-    if not _HDF5_SIGNATURE.startswith(start) and not h5py.is_hdf5(file):
-        raise BasinscopeError(
-            f"{path} is not a result: it is neither netCDF-4 nor HDF5. Give a file written by "
-            "basinscope.save, not a checkpoint or a report."
-        )
-    return file
-
-
 def _read(file: Path, attrs: dict[str, Any]) -> Result:
     _check_version(file, attrs)
-    with xr.open_datatree(
-        file, engine="h5netcdf", decode_times=False, decode_timedelta=False
-    ) as opened:
+    as_stored: Any = {"engine": "h5netcdf", "decode_times": False, "decode_timedelta": False}
+    with file.open("rb") as stream, xr.open_datatree(stream, **as_stored) as opened:
         nodes = {
             where: node.to_dataset().load().drop_encoding()
             for where, node in opened.subtree_with_keys
