@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
@@ -17,6 +17,8 @@ INK, MUTED, GRID, MISSING = "#1d2430", "#667085", "#e7eaef", "#d5d9e0"
 COLOUR_MAP = "viridis"
 SIZE = (5.6, 3.8)
 LOG_RATIO = 100  # values that span more than this go on a logarithmic scale
+_PLAIN = "{x:g}"
+_LARGEST = 1e100  # Matplotlib's ticks overflow near the largest float
 
 
 def new_figure(rows: int = 1, columns: int = 1, **options: Any) -> tuple[Figure, Any]:
@@ -47,6 +49,8 @@ def dress(axes: Axes) -> Axes:
     axes.tick_params(which="both", color=MUTED, labelcolor=INK, labelsize=10)
     for axis in (axes.xaxis, axes.yaxis):
         axis.label.set(color=INK, fontsize=11)
+        if isinstance(locator := axis.get_major_locator(), MaxNLocator):
+            locator.set_params(nbins=6, steps=[1, 2, 5, 10])
     return axes
 
 
@@ -67,12 +71,12 @@ def shortened(text: object, limit: int = 32) -> str:
 def finite(values: ArrayLike) -> np.ndarray:
     """The values as floats, with NaN for those that diverged."""
     array = np.asarray(values, dtype=float)
-    return np.where(np.isfinite(array), array, np.nan)
+    return np.where(np.isfinite(array), array.clip(-_LARGEST, _LARGEST), np.nan)
 
 
 def spans_decades(values: ArrayLike, ratio: float = LOG_RATIO) -> bool:
     """Whether a logarithmic scale suits these values."""
-    array = np.asarray(values, dtype=float)
+    array = finite(values)
     array = array[np.isfinite(array)]
     return bool(array.size and array.min() > 0 and array.max() / ratio > array.min())
 
@@ -89,8 +93,17 @@ def scale_for(axes: Axes, values: ArrayLike, which: str = "y") -> bool:
 def plain_log_ticks(axis: Any) -> None:
     """Label a logarithmic axis 0.01, 1, 100: easier to read, and quicker to draw, than powers."""
     axis.set_major_locator(LogLocator(numticks=8))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_major_formatter(_PLAIN)
     axis.set_minor_formatter(NullFormatter())
+
+
+def signed_log_scale(axes: Axes, which: str, linear: float) -> None:
+    """An axis that is linear from about `-linear` to `linear`, and logarithmic beyond."""
+    threshold = 10 ** np.floor(np.log10(linear))
+    getattr(axes, f"set_{which}scale")("symlog", linthresh=threshold)
+    axis = getattr(axes, f"{which}axis")
+    axis.get_major_locator().set_params(numticks=8)
+    axis.set_major_formatter(_PLAIN)
 
 
 def band(axes: Axes, x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str) -> None:

@@ -1,0 +1,189 @@
+"""Losses along one axis: lines, trained curves, basin profiles and line searches."""
+
+from collections.abc import Callable
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import FigureBase
+from matplotlib.ticker import PercentFormatter
+
+from basinscope.reporting import style
+from basinscope.reporting.marks import edges, mark_points, note
+from basinscope.reporting.panel import (
+    Z_95,
+    Panel,
+    loss_sentence,
+    names,
+    number,
+    scalar,
+    stored_json,
+    with_error,
+)
+
+_SETS = (("", "data", style.BLUE), ("held_out_", "held out", style.ORANGE))
+
+
+def line_panels(result: xr.Dataset) -> list[Panel]:
+    label = "α, from the start (0) to the end (1)"
+    repaired = ", with repair" * bool(stored_json(result, "options").get("repair"))
+    return [_path_panel(result, f"Loss along the straight line{repaired}", label)]
+
+
+def connect_panels(result: xr.Dataset) -> list[Panel]:
+    label = "t, from the start (0) to the end (1)"
+    return [_path_panel(result, "Loss along the trained curve", label)]
+
+
+def profile_panels(result: xr.Dataset) -> list[Panel]:
+    rise = float(stored_json(result, "options").get("rise", np.nan))
+
+    def show_rise(axes: Axes) -> None:
+        level = _loss_at(result, 0) + rise
+        if np.isfinite(level):
+            axes.axhline(level, color=style.MUTED, ls="--", lw=1, label=f"rise of {number(rise)}")
+
+    def clause() -> str:
+        width = scalar(result, "width")
+        if not np.isfinite(width):
+            return loss_range(result)
+        bound = "" if scalar(result, "width_resolved") else "at least "
+        relative = scalar(result, "relative_width")
+        return (
+            f"The loss stays within {number(rise)} of its final value over a width of {bound}"
+            f"{number(width)}, which is {number(relative)} times the norm of the weights"
+        )
+
+    label = "distance from the final weights, toward the initial ones"
+    return [curve_panel(result, "Profile of the basin", label, clause, show_rise)]
+
+
+def descent_panels(result: xr.Dataset) -> list[Panel]:
+    def spread_steps(axes: Axes) -> None:
+        steps = result["step"].values
+        if style.spans_decades(steps[steps > 0]):
+            style.signed_log_scale(axes, "x", steps[steps > 0].min())
+            axes.set_xlim(left=0)
+
+    def clause() -> str:
+        drop, norm = scalar(result, "drop"), number(scalar(result, "gradient_norm"))
+        effect = f"lowers the loss by at most {number(drop)}" if drop > 0 else "gains nothing"
+        return f"One step down the gradient, whose norm is {norm}, {effect}"
+
+    label = "step against the gradient"
+    return [curve_panel(result, "Line search down the gradient", label, clause, spread_steps)]
+
+
+def curve_panel(
+    result: xr.Dataset,
+    title: str,
+    label: str,
+    clause: Callable[[], str],
+    decorate: Callable[[Axes], None] = lambda axes: None,
+) -> Panel:
+    """The loss with its 95% band and anchors, above the accuracy where there is one."""
+    (dim,) = result["loss"].dims
+    result = result.sortby(dim)
+    has_accuracy = "accuracy" in result and bool(np.isfinite(result["accuracy"]).any())
+
+    def draw(figure: FigureBase) -> None:
+        ratios = [2.6, 1] if has_accuracy else [1]
+        column = figure.subplots(len(ratios), sharex=True, height_ratios=ratios, squeeze=False)
+        top, bottom = style.dress(column[0, 0]), style.dress(column[-1, 0])
+        _draw_losses(top, result, str(dim))
+        decorate(top)
+        if f"anchor_{dim}" in result and "anchor_loss" in result:
+            losses = style.finite(result["anchor_loss"])
+            mark_points(top, result[f"anchor_{dim}"], losses, names(result))
+        style.legend(top, ncols=4)
+        if has_accuracy:
+            _draw_accuracies(bottom, result, str(dim))
+        bottom.set_xlabel(label)
+
+    return Panel(title, loss_sentence(result, clause), draw, 4.4 if has_accuracy else 3.8)
+
+
+def loss_range(result: xr.Dataset) -> str:
+    """Where the loss is lowest, and how high it gets."""
+    loss = result["loss"].copy(data=style.finite(result["loss"]))
+    low, high = float(loss.min()), float(loss.max())
+    if low == high:
+        return f"The loss is {number(low)} wherever it was measured"
+    lowest = loss.isel(loss.argmin(...))
+    where = ", ".join(f"{dim} = {number(lowest[dim])}" for dim in reversed(loss.dims))
+    return f"The loss runs from {number(low)}, at {where}, up to {number(high)}"
+
+
+def _path_panel(result: xr.Dataset, title: str, label: str) -> Panel:
+    (dim,) = result["loss"].dims
+    barrier = scalar(result, "barrier")
+    peak = scalar(result, f"barrier_{dim}")
+    start, end = _loss_at(result, 0), _loss_at(result, 1)
+
+    def show_barrier(axes: Axes) -> None:
+        if not np.isfinite(start + end):
+            return
+        along = np.linspace(0, 1, 101)  # a straight chord bends on a logarithmic scale
+        chord = start + along * (end - start)
+        axes.plot(along, chord, color=style.MUTED, ls="--", lw=1, label="chord")
+        if 0 < barrier < np.inf and np.isfinite(peak):
+            foot = start + peak * (end - start)
+            ends = style.finite([foot, foot + barrier])
+            axes.plot([peak, peak], ends, color=style.INK, lw=1.2, marker="_", label="barrier")
+
+    def clause() -> str:
+        if not np.isfinite(barrier):
+            return loss_range(result)
+        ends = f"From {' to '.join(names(result))} the" if names(result) else "The"
+        text = f"{ends} loss never rises above the chord between the ends"
+        if barrier > 0:
+            height = with_error(barrier, scalar(result, "barrier_se"))
+            where = f", at {'α' if dim == 'alpha' else dim} = {number(peak)}" * (0 <= peak <= 1)
+            text = f"{ends} loss rises {height} above the chord between the ends{where}"
+        held_out = scalar(result, "held_out_barrier")
+        if np.isfinite(held_out):
+            height = with_error(held_out, scalar(result, "held_out_barrier_se"))
+            text += f"; on held-out data the barrier is {height}"
+        return text
+
+    return curve_panel(result, title, label, clause, show_barrier)
+
+
+def _loss_at(result: xr.Dataset, position: float) -> float:
+    loss = result["loss"]
+    there = style.finite(loss)[np.isclose(loss[loss.dims[0]], position, atol=1e-12)]
+    return float(there[0]) if there.size else np.nan
+
+
+def _draw_losses(axes: Axes, result: xr.Dataset, dim: str) -> None:
+    x = result[dim].values.astype(float)
+    drawn = []
+    for prefix, label, colour in _SETS:
+        if f"{prefix}loss" not in result:
+            continue
+        loss = style.finite(result[f"{prefix}loss"])
+        drawn.append(loss)
+        label = label if "held_out_loss" in result else ""
+        axes.plot(x, loss, color=colour, lw=1.8, marker="o", ms=3 * (len(x) <= 101), label=label)
+        if f"{prefix}loss_se" in result:
+            margin = Z_95 * style.finite(result[f"{prefix}loss_se"])
+            style.band(axes, x, loss - margin, loss + margin, colour)
+    if style.scale_for(axes, drawn):  # a band that reaches zero must not stretch the scale
+        axes.set_ylim(np.nanmin(drawn) / 2, np.nanmax(drawn) * 2)
+    borders = edges(x)
+    for index in np.flatnonzero(np.isnan(drawn[0])):
+        axes.axvspan(*borders[index : index + 2], color=style.MISSING, lw=0, zorder=0)
+    if np.isnan(drawn[0]).any():
+        axes.fill([], [], color=style.MISSING, label="missing")
+    if np.isnan(drawn).all():
+        note(axes, "no finite loss")
+    axes.set_ylabel("loss, with 95% band" if "loss_se" in result else "loss")
+
+
+def _draw_accuracies(axes: Axes, result: xr.Dataset, dim: str) -> None:
+    for prefix, _, colour in _SETS:
+        if f"{prefix}accuracy" in result:
+            axes.plot(result[dim], style.finite(result[f"{prefix}accuracy"]), color=colour, lw=1.5)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.locator_params(axis="y", nbins=3)
+    axes.set_ylabel("accuracy")

@@ -1,0 +1,63 @@
+"""Results in the formats of other programs."""
+
+import os
+from pathlib import Path
+
+import xarray as xr
+
+from basinscope.errors import BasinscopeError
+from basinscope.formats.atomic import PathLike, replacing
+from basinscope.formats.loss_landscape import write_surface
+from basinscope.formats.paraview import write_polydata
+from basinscope.formats.results import Result, load, require_result
+from basinscope.formats.tables import write_csv
+from basinscope.reporting.figures import plain_text, plot
+from basinscope.reporting.kinds import datasets_in
+
+_SUFFIXES = (".csv", ".png", ".svg", ".pdf", ".h5", ".vtp")
+
+
+def export(
+    result: Result | PathLike, path: PathLike, *, maximum: float | None = None, log: bool = False
+) -> None:
+    """Write a result, or the one in a file, in the format that the suffix of `path` names.
+
+    `.csv` holds every number; `.png`, `.svg` and `.pdf` the figure of `plot`; `.h5` is a surface
+    file of tomgoldstein/loss-landscape; `.vtp` is for ParaView. In a `.vtp`, heights are clipped
+    at `maximum`, and with `log` then mapped by ln(z + 0.1).
+    """
+    suffix = Path(path).suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise BasinscopeError(
+            f"Cannot export to {path}: its suffix must be {', '.join(_SUFFIXES)}."
+        )
+    if suffix != ".vtp" and (log or maximum is not None):
+        raise BasinscopeError(f"maximum and log apply to .vtp files only, not to {path}.")
+    if isinstance(result, str | os.PathLike):
+        source, result = result, load(result)
+        if Path(source).expanduser().resolve() == Path(path).expanduser().resolve():
+            raise BasinscopeError(f"Cannot export {source} onto itself. Give another name.")
+    require_result(result, "export")
+    if suffix == ".csv":
+        write_csv(dict(datasets_in(result)), path)
+    elif suffix == ".h5":
+        write_surface(_only_slice(result), path)
+    elif suffix == ".vtp":
+        write_polydata(_only_slice(result), path, maximum=maximum, log=log)
+    else:
+        with replacing(path) as temporary, plain_text():
+            plot(result).savefig(temporary, format=suffix[1:], dpi=200)
+
+
+def _only_slice(result: Result) -> xr.Dataset:
+    """A dataset as it is; of a tree, its one surface, or failing that its one curve."""
+    if isinstance(result, xr.Dataset):
+        return result
+    ranks = {name: data["loss"].ndim for name, data in datasets_in(result) if "loss" in data}
+    found = [name for name, rank in ranks.items() if rank == max(1, *ranks.values())]
+    if len(found) != 1:
+        raise BasinscopeError(
+            f"This format holds one slice, and the tree has {len(found)}: {found}. "
+            "Export the file of one measurement, or in Python tree[name].to_dataset()."
+        )
+    return dict(datasets_in(result))[found[0]]

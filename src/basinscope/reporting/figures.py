@@ -1,0 +1,85 @@
+"""Results as Matplotlib figures."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure, FigureBase
+
+from basinscope.formats.results import Result, require_result
+from basinscope.reporting import style
+from basinscope.reporting.kinds import nothing_to_draw, panels_of
+from basinscope.reporting.panel import Panel
+
+_LINE_HEIGHT = 0.18  # inches
+
+
+def plot(result: Result) -> Figure:
+    """Draw any result, or a tree of them, with a one-sentence reading under each panel.
+
+    The figure belongs to the caller and is unknown to pyplot: keep it with `figure.savefig`,
+    or leave it as the last value of a notebook cell.
+    """
+    require_result(result, "plot")
+    panels = panels_of(result)
+    if not panels:
+        raise nothing_to_draw(result)
+    columns = 1 if len(panels) == 1 else 2 if len(panels) in (2, 4) else 3
+    rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
+    heights = [max(map(_height_with_words, row)) for row in rows]
+    with plain_text():
+        figure = style.blank_figure((style.SIZE[0] * columns, sum(heights)))
+        figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.08)
+        if len(panels) == 1:
+            _draw_with_words(panels[0], figure)
+            return figure
+        grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
+        for index, panel in enumerate(panels):
+            _draw_with_words(panel, figure.add_subfigure(grid[divmod(index, columns)]))
+    return figure
+
+
+def bare_figure(panel: Panel) -> Figure:
+    """A panel without its words, for a page that sets them itself."""
+    with plain_text():
+        figure = style.blank_figure((style.SIZE[0], panel.height))
+        panel.draw(figure)
+    return figure
+
+
+def svg_text(figure: Figure) -> str:
+    """The figure as SVG whose text is text, so that the viewer's fonts cover every script."""
+    buffer = io.StringIO()
+    with plain_text({"svg.fonttype": "none", "svg.hashsalt": "basinscope"}):
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(buffer, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+    return buffer.getvalue()
+
+
+@contextmanager
+def plain_text(settings: dict[str, Any] | None = None) -> Iterator[None]:
+    """Set aside, for a moment, the user's settings that would hand names to TeX."""
+    ours: Any = {"text.usetex": False, "text.parse_math": True, **(settings or {})}
+    with matplotlib.rc_context(ours), warnings.catch_warnings():
+        yield
+
+
+def _lines(panel: Panel) -> tuple[list[str], list[str]]:
+    return textwrap.wrap(panel.title, 50, max_lines=3), textwrap.wrap(panel.reading, 72)
+
+
+def _height_with_words(panel: Panel) -> float:
+    return panel.height + _LINE_HEIGHT * sum(map(len, _lines(panel))) + 0.3
+
+
+def _draw_with_words(panel: Panel, figure: FigureBase) -> None:
+    title, reading = ("\n".join(lines) for lines in _lines(panel))
+    figure.set_facecolor("white")
+    panel.draw(figure)
+    left: dict[str, Any] = {"x": 0.015, "ha": "left", "parse_math": False}
+    figure.suptitle(title, color=style.INK, fontsize=12, fontweight="bold", **left)
+    figure.supxlabel(reading, color=style.MUTED, fontsize=9.5, **left)

@@ -1,0 +1,72 @@
+"""What a monitor recorded during training."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import FigureBase
+
+from basinscope.reporting import style
+from basinscope.reporting.marks import note
+from basinscope.reporting.panel import Panel, number, percent, stored_json
+
+_PROGRESS = {"loss": "loss", "gradient_norm": "gradient\nnorm", "distance": "distance\nfrom start"}
+
+
+def monitor_panels(result: xr.Dataset) -> list[Panel]:
+    if not result.sizes["step"]:
+        return [Panel("Sharpness during training", "No step has been recorded yet.", _draw_nothing)]
+    return [_sharpness_panel(result), _progress_panel(result)]
+
+
+def _draw_nothing(figure: FigureBase) -> None:
+    note(style.dress(figure.subplots()), "no steps")
+
+
+def _sharpness_panel(result: xr.Dataset) -> Panel:
+    steps = result["step"].values
+    sharpness, limit = style.finite(result["sharpness"]), style.finite(result["stability_limit"])
+    preconditioned = stored_json(result, "options").get("preconditioner")
+
+    def draw(figure: FigureBase) -> None:
+        axes = style.dress(figure.subplots())
+        axes.plot(steps, sharpness, marker="o", ms=3 * (len(steps) <= 101), label="sharpness")
+        error = style.finite(result["sharpness_error"])
+        style.band(axes, steps, sharpness - error, sharpness + error, style.BLUE)
+        if np.isfinite(limit).any():
+            axes.plot(steps, limit, color=style.ORANGE, ls="--", label="stability limit")
+        style.scale_for(axes, [sharpness, limit])
+        style.legend(axes)
+        label = "largest eigenvalue" + ", preconditioned" * bool(preconditioned)
+        axes.set(xlabel="step", ylabel=label)
+        axes.locator_params(axis="x", integer=True)
+
+    reading = f"Sharpness {_change(result['sharpness'])}"
+    compared = np.isfinite(sharpness + limit)
+    if compared.any():
+        last = (sharpness / limit)[compared][-1]
+        reading += (
+            f", and ends at {percent(last)} of the stability limit; it is above the limit "
+            f"at {(sharpness > limit).sum()} of {compared.sum()} recorded steps"
+        )
+    return Panel("Sharpness during training", f"{reading}.", draw, 4.4)
+
+
+def _progress_panel(result: xr.Dataset) -> Panel:
+    def draw(figure: FigureBase) -> None:
+        column = figure.subplots(len(_PROGRESS), sharex=True)
+        for axes, (name, label) in zip(column, _PROGRESS.items(), strict=True):
+            values = style.finite(result[name])
+            style.dress(axes).plot(result["step"], values, marker="o", ms=2.5)
+            style.scale_for(axes, values)
+            axes.set_ylabel(label)
+        axes.set_xlabel("step")
+        axes.locator_params(axis="x", integer=True)
+
+    reading = (
+        f"By step {int(result['step'][-1]):,} the loss {_change(result['loss'])}, and the weights "
+        f"are {number(result['distance'][-1])} from their start."
+    )
+    return Panel("Progress of training", reading, draw, 4.4)
+
+
+def _change(values: xr.DataArray) -> str:
+    return f"goes from {number(values[0])} to {number(values[-1])}"

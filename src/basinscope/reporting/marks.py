@@ -1,0 +1,53 @@
+"""Marks that several figures need: names beside points, and notes in empty axes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+from basinscope.reporting.style import INK, MUTED, literal
+
+_TAG = {"boxstyle": "round,pad=0.25", "facecolor": "white", "edgecolor": "none", "alpha": 0.85}
+_LINE = 15  # points between two names that would collide
+
+
+def mark_points(axes: Axes, x: ArrayLike, y: ArrayLike, labels: Sequence[str]) -> None:
+    """Mark and name points. Names lean toward the middle, so that they stay inside the axes."""
+    points = np.column_stack([np.asarray(x, dtype=float), np.asarray(y, dtype=float)])
+    axes.plot(*points.T, "o", color="white", mec=INK, mew=1.4, ms=7, zorder=5, clip_on=False)
+    axes.autoscale_view()
+    shares = (axes.transData + axes.transAxes.inverted()).transform(points)
+    placed: list[np.ndarray] = []
+    for point, share, label in zip(points, shares, labels, strict=True):
+        if not np.isfinite(share).all():
+            continue
+        neighbours = sum(bool(np.all(abs(share - other) < (0.3, 0.07))) for other in placed)
+        placed.append(share)
+        right, up = np.where(share < (0.6, 0.85), 1, -1)
+        axes.annotate(
+            literal(label, 24),
+            tuple(point),
+            xytext=(7 * right, up * (7 + _LINE * neighbours)),
+            textcoords="offset points",
+            ha="left" if right > 0 else "right",
+            va="bottom" if up > 0 else "top",
+            color=INK,
+            fontsize=9.5,
+            bbox=_TAG,
+            zorder=6,
+            annotation_clip=False,
+            in_layout=False,
+        )
+
+
+def note(axes: Axes, text: str) -> None:
+    """Say, in the middle of the axes, why there is nothing to see."""
+    axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", va="center", color=MUTED)
+
+
+def edges(centres: np.ndarray) -> np.ndarray:
+    """The borders of the cells around sorted positions."""
+    if len(centres) == 1:
+        return centres[0] + np.array([-0.5, 0.5])
+    return np.concatenate([centres[:1], (centres[1:] + centres[:-1]) / 2, centres[-1:]])

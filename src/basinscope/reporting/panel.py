@@ -1,0 +1,108 @@
+"""A panel is one picture and the sentence that reads it. Each kind of result gives a few."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import FigureBase
+
+from basinscope.reporting.style import SIZE, shortened
+
+Z_95 = 1.96  # standard errors on each side of a 95% interval
+
+
+class Table(NamedTuple):
+    """The numbers behind a picture, for the page to list under it."""
+
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Panel:
+    """What to draw, and what to say about it. All text is plain, never markup."""
+
+    title: str
+    reading: str
+    draw: Callable[[FigureBase], None]
+    height: float = SIZE[1]
+    table: Table | None = None
+    subject: str = ""  # the weights that were measured
+
+
+def stored_json(result: xr.Dataset, attribute: str) -> dict[str, Any]:
+    """An attribute that holds a JSON object, or nothing if it does not."""
+    try:
+        value = json.loads(result.attrs.get(attribute, "{}"))
+    except (TypeError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def scalar(result: xr.Dataset, name: str) -> float:
+    """A variable that is one number, or NaN where the result has none."""
+    return float(result[name]) if name in result and result[name].ndim == 0 else np.nan
+
+
+def names(result: xr.Dataset, coordinate: str = "anchor") -> list[str]:
+    """The names along a coordinate, short enough for a sentence."""
+    if coordinate not in result.coords:
+        return []
+    return [shortened(name, 40) for name in np.atleast_1d(result[coordinate].values)]
+
+
+def table_along(
+    result: xr.Dataset, dim: str, caption: str, columns: dict[str, str]
+) -> Table | None:
+    """A row for each name along `dim`. `columns` maps variables to their headings."""
+    present = {name: heading for name, heading in columns.items() if name in result}
+    if not result.sizes.get(dim):
+        return None
+    cells = [map(_cell, result[name].values) for name in [dim, *present]]
+    return Table(caption, [dim, *present.values()], [list(row) for row in zip(*cells, strict=True)])
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, np.floating):
+        return "–" if np.isnan(value) else number(value)
+    return f"{value:,}" if isinstance(value, np.integer) else str(value)
+
+
+def number(value: Any) -> str:
+    """Three significant digits, for a sentence."""
+    value = float(value) + 0.0
+    if np.isnan(value):
+        return "undefined"
+    if np.isinf(value):
+        return "infinite"
+    text = f"{value:,.0f}" if 999.5 <= abs(value) < 1e6 else f"{value:.3g}"
+    return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e").replace("-", "−")
+
+
+def percent(share: Any) -> str:
+    """A share from 0 to 1, for a sentence."""
+    return f"{number(100 * float(share))}%" if np.isfinite(float(share)) else "an unknown share"
+
+
+def with_error(value: Any, error: Any, form: Callable[[Any], str] = number) -> str:
+    """A value and, where it has one, its standard error."""
+    if not np.isfinite(float(error)) or float(error) == 0:
+        return form(value)
+    return f"{form(value)} ± {form(float(f'{float(error):.2g}'))}"
+
+
+def loss_sentence(result: xr.Dataset, clause: Callable[[], str]) -> str:
+    """A clause about the finite losses, followed by a count of the points that have none."""
+    lost = ~np.isfinite(result["loss"].values)
+    pending = lost & ~result["evaluated"].values if "evaluated" in result else lost & False
+    counts = {"diverged": (lost & ~pending).sum(), "have not been computed": pending.sum()}
+    notes = [f"{count:,} of {lost.size:,} points {what}" for what, count in counts.items() if count]
+    if lost.all():
+        return f"There is no finite loss to show: {' and '.join(notes) or 'there are no points'}."
+    return "; ".join([clause(), *notes]) + "."
