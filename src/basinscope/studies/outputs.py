@@ -1,0 +1,86 @@
+"""The files that a study leaves: each experiment's summary and plots, and the whole."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from basinscope.findings.finding import Finding
+from basinscope.formats.results import save
+from basinscope.formats.summaries import to_json, write_json
+from basinscope.reporting.page import report
+from basinscope.studies.claims import Claim, Verdict, merged
+from basinscope.studies.definition import Experiment, Outcome
+from basinscope.studies.planning import Plan, record_of
+from basinscope.studies.runs import in_order
+from basinscope.version import __version__
+
+_TONES: dict[Verdict, Literal["good", "warning", "neutral"]] = {
+    "reproduced": "good",
+    "contradicted": "warning",
+    "undecided": "neutral",
+}
+
+
+def write_experiment(plan: Plan, experiment: Experiment, outcome: Outcome) -> None:
+    """Write one experiment's summary, plots and datasets."""
+    for name, dataset in outcome.datasets.items():
+        save(dataset, plan.out / f"{experiment.name}-{name}.nc")
+    record = record_of(experiment, plan.settings, plan.out)
+    record.write(
+        outcome,
+        study=plan.study.name,
+        experiment=experiment.name,
+        scale=plan.scale,
+        cpu_seconds=round(sum(map(plan.store.cpu_seconds, record.runs)), 1),
+    )
+
+
+def write_study(plan: Plan, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+    """Write `summary.json` and `report.html` from the experiments that have ended."""
+    claims = merged(claim for outcome in outcomes.values() for claim in outcome.claims)
+    ended = [each for each in plan.study.experiments if each.name in outcomes]
+    missing = [each.name for each in plan.study.experiments if each.name not in outcomes]
+    runs = in_order(run for each in ended for run in each.runs(plan.settings))
+    summary = {
+        "study": plan.study.name,
+        "scale": plan.scale,
+        "version": __version__,
+        "experiments": list(outcomes),
+        "missing": missing,
+        "cpu_seconds_of_stored_runs": round(sum(map(plan.store.cpu_seconds, runs)), 1),
+        "claims": [claim.summary() for claim in claims],
+        "settings": plan.settings,
+    }
+    write_json(summary, plan.out / "summary.json")
+    report(
+        [],
+        plan.out / "report.html",
+        title=f"{plan.study.title} ({plan.scale} scale)",
+        findings=[*_caveats(plan.scale, missing), *map(_finding, claims)],
+        figures=[
+            (plot.title, plot.figure, plot.reading)
+            for outcome in outcomes.values()
+            for plot in outcome.plots
+        ],
+    )
+    return json.loads(to_json(summary))
+
+
+def _finding(claim: Claim) -> Finding:
+    return Finding(
+        topic=f"{'Claim' if claim.id[0].isdigit() else 'Question'} {claim.id}",
+        headline=f"{claim.verdict.capitalize()}: {claim.statement}",
+        detail="\n".join([*map(str, claim.checks), claim.note]).strip(),
+        tone=_TONES[claim.verdict],
+    )
+
+
+def _caveats(scale: str, missing: list[str]) -> list[Finding]:
+    caveats = []
+    if scale == "smoke":
+        detail = "The smoke scale shows that the code runs. Use the cpu scale for evidence."
+        caveats.append(Finding("Scale", "These runs are too small to judge by.", detail, "warning"))
+    if missing:
+        detail = f"Not run with these settings: {', '.join(missing)}. Verdicts may yet change."
+        caveats.append(Finding("Progress", "The study is incomplete.", detail, "warning"))
+    return caveats

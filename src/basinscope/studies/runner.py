@@ -1,0 +1,79 @@
+"""Carry out a plan, an experiment at a time."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from os import PathLike
+from typing import Any
+
+from basinscope.errors import BasinscopeError
+from basinscope.progress import say, track
+from basinscope.studies.definition import Experiment, Outcome, Study
+from basinscope.studies.outputs import write_experiment, write_study
+from basinscope.studies.planning import Config, Plan, plan_study, record_of
+from basinscope.studies.runs import NotStored
+
+
+def run_study(
+    study: str | Study,
+    *,
+    scale: str,
+    out: str | PathLike[str],
+    config: Config = None,
+    experiments: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Do the runs that `out` lacks, write the summaries and the report, and return the summary.
+
+    The summary covers every experiment that has ended under these settings, not only
+    those asked for. Repeating the call after an interruption resumes.
+    """
+    plan = plan_study(study, scale=scale, out=out, config=config, experiments=experiments)
+    _prepare_folder(plan)
+    say(str(plan))
+    outcomes = {}
+    for step in (step for step in plan.steps if not step.recorded):
+        name = step.experiment.name
+        for run in track(step.to_do, name):
+            plan.store.folder(run)
+        outcomes[name] = step.experiment.conclude(plan.settings, plan.store)
+        write_experiment(plan, step.experiment, outcomes[name])
+    return write_study(plan, _with_earlier(plan, outcomes))
+
+
+def _prepare_folder(plan: Plan) -> None:
+    try:
+        previous = json.loads((plan.out / "summary.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        previous = None
+    if isinstance(previous, dict) and previous.get("study") != plan.study.name:
+        raise BasinscopeError(
+            f"{plan.out} holds a summary.json that is not from the study {plan.study.name}."
+            " Choose another folder, so that it is not overwritten."
+        )
+    try:
+        plan.store.root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BasinscopeError(
+            f"Cannot write into {plan.out}: {error.strerror}. Choose another folder."
+        ) from None
+
+
+def _with_earlier(plan: Plan, fresh: dict[str, Outcome]) -> dict[str, Outcome]:
+    outcomes = {
+        experiment.name: fresh.get(experiment.name) or _earlier(plan, experiment)
+        for experiment in plan.study.experiments
+    }
+    return {name: outcome for name, outcome in outcomes.items() if outcome}
+
+
+def _earlier(plan: Plan, experiment: Experiment) -> Outcome | None:
+    """Conclude afresh from the runs, so that no verdict is stale; without them, use the record."""
+    record = record_of(experiment, plan.settings, plan.out)
+    if all(plan.store.has(run) for run in record.runs):
+        with suppress(NotStored):
+            store = dataclasses.replace(plan.store, read_only=True)
+            outcome = experiment.conclude(plan.settings, store)
+            write_experiment(plan, experiment, outcome)
+            return outcome
+    return record.read()
