@@ -1,0 +1,146 @@
+"""What the study of shortcuts can be told, and its three scales."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal
+
+import torch
+
+from basinscope.errors import BasinscopeError, brief
+from basinscope.studies.settings import Bound, Count, Positive
+from basinscope.studies.shortcuts.data import Problem, load_problem
+
+Depth = Annotated[int, Bound("even and at least 2", lambda depth: depth >= 2 and depth % 2 == 0)]
+ConvDepth = Annotated[int, Bound("a multiple of 4", lambda depth: depth >= 4 and depth % 4 == 0)]
+Examples = Annotated[int, Bound("at least 50, to whiten", lambda examples: examples >= 50)]
+Name = Literal["identity", "relu", "tanh", "sigmoid", "centred_sigmoid"]
+
+
+def _powers(base: float, first: int, last: int, step: int = 1) -> tuple[float, ...]:
+    return tuple(float(f"{base**power:.6g}") for power in range(first, last + 1, step))
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every run has in common."""
+
+    data: Literal["digits", "mnist", "fashion-mnist"] = "mnist"
+    examples: Examples = 1000
+    test_examples: Count = 10_000
+    seeds: Count = 5
+    epochs: Count = 1000
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        try:
+            torch.empty(0, device=self.device)
+        except (RuntimeError, AssertionError) as error:
+            raise BasinscopeError(
+                f'The setting setup.device is "{self.device}", which cannot be used here'
+                f' ({brief(error)}). Use "cpu", or a device that PyTorch finds.'
+            ) from None
+
+    def problem(self, *, maps: bool = False) -> Problem:
+        """The examples, in float64 on the CPU."""
+        return load_problem(self.data, self.examples, self.test_examples, maps=maps)
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Exact spectra along training: claim 2 at `depth`, question b at `tanh_depth`."""
+
+    depth: Depth = 16
+    tanh_depth: Depth = 8
+    snapshots: Count = 22
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Question a: trained at `depth`, with spectra at zero for `spectrum_depths`."""
+
+    names: tuple[Name, ...] = ("relu", "tanh", "sigmoid", "centred_sigmoid")
+    depth: Depth = 16
+    spectrum_depths: tuple[Depth, Depth] = (2, 8)
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Question c. Depths count the layers of both stages."""
+
+    depths: tuple[ConvDepth, ...] = (4, 16, 64)
+    spectrum_depths: tuple[ConvDepth, ...] = (4, 8, 16)
+    rates: tuple[Positive, ...] = _powers(2, -9, 0)
+    mid: Examples = Annotated[int, Bound("at least 50, to whiten", lambda examples: examples >= 50)]
+
+
+Name = "identity"
+
+
+@dataclass(frozen=True)
+class Escape:
+    """Question e. `scales` are tried besides 0, for at most `steps` steps each."""
+
+    units: Count = 2
+    rate: Positive = 0.1
+    steps: Count = 100_000
+    scales: tuple[Positive, ...] = (1e-12, 1e-9, 1e-6, *_powers(10**0.25, -16, 0))
+    trained_scales: tuple[Positive, ...] = (1e-12, 1e-6, 1e-3, 0.01, 0.1, 0.3, 1.0)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The cpu scale, unless changed. `scale` multiplies Xavier's draw to start near zero."""
+
+    setup: Setup = field(default_factory=Setup)
+    depths: tuple[Depth, ...] = (2, 4, 8, 16, 32, 64)
+    scale: Positive = 0.01
+    linear_rates: tuple[Positive, ...] = _powers(2, -12, 2)
+    nonlinear_rates: tuple[Positive, ...] = _powers(2, -7, 2)
+    paths: Paths = field(default_factory=Paths)
+    activations: Activations = field(default_factory=Activations)
+    pooling: Pooling = field(default_factory=Pooling)
+    escape: Escape = field(default_factory=Escape)
+
+    def __post_init__(self) -> None:
+        series = {
+            "depths": self.depths,
+            "linear_rates": self.linear_rates,
+            "nonlinear_rates": self.nonlinear_rates,
+            "activations.spectrum_depths": self.activations.spectrum_depths,
+            "pooling.depths": self.pooling.depths,
+            "pooling.spectrum_depths": self.pooling.spectrum_depths,
+            "pooling.rates": self.pooling.rates,
+            "escape.scales": self.escape.scales,
+            "escape.trained_scales": self.escape.trained_scales,
+        }
+        for key, values in series.items():
+            if len(values) < 2 or list(values) != sorted(set(values)):
+                raise BasinscopeError(
+                    f"The setting {key} is {list(values)}, but must be two or more different"
+                    " values in ascending order."
+                )
+
+
+_CPU = Settings()
+SCALES = {
+    "smoke": Settings(
+        setup=Setup("digits", examples=100, test_examples=100, seeds=2, epochs=60),
+        depths=(2, 8),
+        linear_rates=_powers(4, -3, 0),
+        nonlinear_rates=_powers(4, -2, 0),
+        paths=Paths(depth=2, tanh_depth=2, snapshots=8),
+        activations=Activations(names=("relu", "sigmoid"), depth=2, spectrum_depths=(2, 4)),
+        pooling=Pooling(depths=(4, 8), spectrum_depths=(4, 8), rates=(0.03, 0.1)),
+        escape=Escape(1, 0.2, 400, scales=(0.02, 0.05, 0.1), trained_scales=(0.01, 1.0)),
+    ),
+    "cpu": _CPU,
+    "paper": replace(
+        _CPU,
+        setup=Setup(examples=60_000, seeds=10),
+        depths=(2, 4, 8, 16, 32, 64, 128),
+        nonlinear_rates=_powers(2, -12, 2),
+        paths=Paths(tanh_depth=16, snapshots=60),
+        activations=Activations(depth=64),
+        pooling=Pooling(depths=(4, 8, 16, 32, 64), spectrum_depths=(4, 8, 16, 32)),
+        escape=Escape(steps=1_000_000),
+    ),
+}

@@ -1,0 +1,170 @@
+"""Exact Hessian spectra, at the start and along training."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor, nn
+
+from basinscope.core.objective import Objective
+from basinscope.curvature.dense import spectrum
+from basinscope.models.shortcut_net import half_squared_error
+from basinscope.progress import track
+from basinscope.studies.runs import Run, Store
+from basinscope.studies.shortcuts.networks import Net
+from basinscope.studies.shortcuts.settings import Setup
+from basinscope.studies.shortcuts.stack import Descent, outputs
+from basinscope.studies.shortcuts.sweeps import Sweep, best_rate, epoch_seconds, joined
+
+# Beyond this, the 10th percentile is rounding error even in float64.
+CONDITION_CAP = 1e12
+
+
+@dataclass(frozen=True)
+class Start(Run):
+    """The spectrum at the initial weights of one seed."""
+
+    setup: Setup
+    net: Net
+    seed: int = 0
+
+    def seconds(self) -> float:
+        return spectrum_seconds(self.setup, self.net)
+
+    def compute(self, store: Store, folder: Path) -> xr.Dataset:
+        return spectrum_at(self.setup, self.net, self.net.starts(self.seed + 1)[-1])
+
+
+@dataclass(frozen=True)
+class Training(Run):
+    """Every seed's loss and gradient at each epoch, and its weights at log-spaced snapshots.
+
+    The rate is the lowest of the best rates of `sweeps`.
+    """
+
+    net: Net
+    sweeps: tuple[Sweep, ...]
+    snapshots: int
+
+    @property
+    def setup(self) -> Setup:
+        """That of the sweeps."""
+        return self.sweeps[0].setup
+
+    def epochs(self) -> list[int]:
+        """Those at which the weights are kept."""
+        spaced = np.geomspace(1, self.setup.epochs, self.snapshots).round().astype(int)
+        return sorted({0, *spaced.tolist(), self.setup.epochs})
+
+    def seconds(self) -> float:
+        return (
+            2 * self.setup.epochs * epoch_seconds(self.net, self.setup.examples, self.setup.seeds)
+        )
+
+    def compute(self, store: Store, folder: Path) -> xr.Dataset:
+        setup, kept = self.setup, self.epochs()
+        rate = min(best_rate(store.result(sweep)) for sweep in self.sweeps)
+        problem, offset = self.net.problem(setup)
+        problem = problem.to(setup.device, torch.float64)
+        starts = self.net.starts(setup.seeds).to(problem.inputs)
+        descent = Descent(self.net.build(), starts, starts.new_full([setup.seeds], rate), problem)
+        loss, gradient, weights = [], [], []
+        for epoch in range(setup.epochs + 1):
+            loss.append(descent.loss + offset)
+            gradient.append(descent.gradient_norm)
+            if epoch in kept:
+                weights.append(descent.weights)
+            descent.step()
+        return xr.Dataset(
+            {
+                "loss": (("epoch", "seed"), torch.stack(loss).cpu().numpy()),
+                "gradient_norm": (("epoch", "seed"), torch.stack(gradient).cpu().numpy()),
+                "weights": (("snapshot", "seed", "weight"), torch.stack(weights).cpu().numpy()),
+                "rate": rate,
+            },
+            coords={"epoch": range(setup.epochs + 1), "snapshot": kept, "seed": range(setup.seeds)},
+        )
+
+
+@dataclass(frozen=True)
+class Along(Run):
+    """The spectrum at each snapshot of one seed's training."""
+
+    training: Training
+    seed: int
+
+    def seconds(self) -> float:
+        return len(self.training.epochs()) * spectrum_seconds(
+            self.training.setup, self.training.net
+        )
+
+    def compute(self, store: Store, folder: Path) -> xr.Dataset:
+        setup, net = self.training.setup, self.training.net
+        weights = store.result(self.training).weights.sel(seed=self.seed)
+        spectra = {
+            epoch: spectrum_at(setup, net, torch.from_numpy(weights.sel(snapshot=epoch).values))
+            for epoch in track(self.training.epochs(), "spectra")
+        }
+        return joined("snapshot", spectra)
+
+
+def along(training: Training) -> list[Along]:
+    """The spectra of all the seeds."""
+    return [Along(training, seed) for seed in range(training.setup.seeds)]
+
+
+def followed(store: Store, training: Training) -> xr.Dataset:
+    """A training's curves and weights together with its spectra."""
+    spectra = joined("seed", {run.seed: store.result(run) for run in along(training)})
+    return xr.merge([store.result(training), spectra], join="exact", compat="equals")
+
+
+def spectrum_at(setup: Setup, net: Net, weights: Tensor) -> xr.Dataset:
+    """`eigenvalue(mode)`, `largest`, `index`, and `condition`, capped to keep it finite."""
+    if not weights.isfinite().all():
+        nothing = dict.fromkeys(["largest", "index", "condition"], np.nan)
+        return xr.Dataset({"eigenvalue": ("mode", np.full(len(weights), np.nan)), **nothing})
+    problem = net.problem(setup)[0]
+    model = net.build().double()
+    nn.utils.vector_to_parameters(weights.double(), model.parameters())
+    objective = Objective(
+        model,
+        half_squared_error,
+        (problem.inputs, problem.targets),
+        forward=_forward,
+        batchnorm="batch" if net.batchnorm else "keep",
+        batch_size=len(problem.inputs),
+        device=setup.device,
+    )
+    result = spectrum(objective)
+    eigenvalues = result.eigenvalue.values
+    return xr.Dataset(
+        {
+            "eigenvalue": ("mode", eigenvalues),
+            "largest": np.abs(eigenvalues).max(),
+            "index": float(result["index"]),
+            "condition": capped_condition(eigenvalues),
+        }
+    )
+
+
+def capped_condition(eigenvalues: np.ndarray) -> float:
+    """The largest |λ| over the 10th percentile of |λ|, or CONDITION_CAP if that is less."""
+    sizes = np.abs(eigenvalues)
+    tenth = np.percentile(sizes, 10, method="lower")
+    return float(sizes.max() / tenth) if tenth * CONDITION_CAP > sizes.max() else CONDITION_CAP
+
+
+def spectrum_seconds(setup: Setup, net: Net) -> float:
+    """One product for each weight, and then the dense eigenvalues."""
+    size = net.depth * (81 if net.pool else 100)
+    product = 3 * (epoch_seconds(net, setup.examples, 1) - epoch_seconds(net, setup.examples, 0))
+    return 0.1 + size * product + 8e-11 * size**3
+
+
+def _forward(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    weights = torch.cat([parameter.flatten() for parameter in model.parameters()])
+    return outputs(model, weights[None], batch[0])[0], batch[1]

@@ -1,0 +1,146 @@
+"""Train a network under every seed at every rate, and choose the rate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor, nn
+
+from basinscope.progress import track
+from basinscope.studies.runs import Run, Store
+from basinscope.studies.shortcuts.data import SILENT_LOSS, Problem, error_rate
+from basinscope.studies.shortcuts.networks import Net, family
+from basinscope.studies.shortcuts.settings import Settings, Setup
+from basinscope.studies.shortcuts.stack import Descent, losses, outputs
+
+_BATCH_ENTRIES = 2**25  # of all layers' outputs at once; autograd keeps a few times as many
+_TIE = 1e-6
+
+
+@dataclass(frozen=True)
+class Sweep(Run):
+    """Final losses, errors and weight norms on (rate, seed); NaN where training diverged."""
+
+    setup: Setup
+    net: Net
+    rates: tuple[float, ...]
+
+    def seconds(self) -> float:
+        count = self.setup.seeds * len(self.rates)
+        return self.setup.epochs * epoch_seconds(self.net, self.setup.examples, 0.7 * count)
+
+    def compute(self, store: Store, folder: Path) -> xr.Dataset:
+        setup, net = self.setup, self.net
+        dtype = torch.float64 if net.linear and not net.pool else torch.float32
+        problem = net.problem(setup)[0].to(setup.device, dtype)
+        real = setup.problem(maps=bool(net.pool)).to(setup.device, dtype)
+        starts = net.starts(setup.seeds).to(problem.inputs).repeat(len(self.rates), 1)
+        rates = starts.new_tensor(self.rates).repeat_interleave(setup.seeds)
+        template, scores = net.build(), []
+        size = max(1, _BATCH_ENTRIES // (net.depth * problem.inputs.numel()))
+        for some_starts, some_rates in zip(starts.split(size), rates.split(size), strict=True):
+            descent = Descent(template, some_starts, some_rates, problem)
+            for _ in track(range(setup.epochs), "epochs"):
+                if not descent.step():
+                    break
+            ends = zip(some_starts, descent.weights, strict=True)
+            scores += [_scores(template, start, end, real) for start, end in ends]
+        shape = (len(self.rates), setup.seeds)
+        return xr.Dataset(
+            {
+                name: (("rate", "seed"), np.reshape([score[name] for score in scores], shape))
+                for name in scores[0]
+            }
+            | {"optimum": setup.problem(maps=bool(net.pool)).optimum()},
+            coords={"rate": list(self.rates), "seed": range(setup.seeds)},
+        )
+
+
+def epoch_seconds(net: Net, examples: int, networks: float) -> float:
+    """The time of one epoch of a batch, fitted to measurements on one core of an AMD EPYC."""
+    if net.pool:
+        per_layer = 25e-6 if net.bare else 150e-9 * examples
+        return net.depth * (150e-6 + networks * per_layer) + networks * 3e-7 * examples * (
+            not net.linear
+        )
+    per_layer = 2e-6 if net.linear else 45e-9 * examples * (1 + bool(net.batchnorm))
+    return 150e-6 + net.depth * (35e-6 + networks * per_layer)
+
+
+def sweep(settings: Settings, net: Net) -> Sweep:
+    """The sweep of a dense network over the rates that suit it."""
+    rates = settings.linear_rates if net.linear else settings.nonlinear_rates
+    return Sweep(settings.setup, net, rates)
+
+
+def by_depth(settings: Settings, name: str, mid: str = "identity") -> list[Sweep]:
+    """The sweeps of one family, at each depth."""
+    return [sweep(settings, family(name, depth, settings.scale, mid)) for depth in settings.depths]
+
+
+def best_rate(result: xr.Dataset) -> float:
+    """The rate with the lowest mean final training loss, as in the paper; of equals, the largest.
+
+    A rate at which any seed diverged is never chosen, unless that happened at all of them.
+    """
+    mean = result.loss.mean("seed", skipna=False).fillna(np.inf)
+    if np.isinf(mean).all():
+        return float(result.rate.min())
+    return float(result.rate[mean <= mean.min() + _TIE].max())
+
+
+def at_best_rate(result: xr.Dataset) -> xr.Dataset:
+    """The seeds' results at the best rate, with three more variables.
+
+    `gap` is 0 at the linear optimum and 1 for a silent network. `own_rate` is each seed's own
+    best rate, or NaN if it learned at none. `at_edge` says that the grid may be too narrow.
+    """
+    rate = best_rate(result)
+    best = result.sel(rate=rate).reset_coords("rate")
+    lowest = result.loss.min("rate")
+    own_rate = result.rate.where(result.loss <= lowest + _TIE).max("rate")
+    return best.assign(
+        gap=(best.loss - best.optimum) / (SILENT_LOSS - best.optimum),
+        own_rate=own_rate.where(lowest < 0.99 * SILENT_LOSS),
+        at_edge=float(rate in (result.rate[0], result.rate[-1])),
+    )
+
+
+def trained(store: Store, sweeps: list[Sweep]) -> xr.Dataset:
+    """`at_best_rate` of sweeps that differ in depth, on (depth, seed)."""
+    return joined("depth", {each.net.depth: at_best_rate(store.result(each)) for each in sweeps})
+
+
+def families(
+    settings: Settings, store: Store, names: tuple[str, ...], mid: str = "identity"
+) -> xr.Dataset:
+    """`trained` for several families, on (family, depth, seed)."""
+    return joined("family", {name: trained(store, by_depth(settings, name, mid)) for name in names})
+
+
+def joined(dimension: str, parts: dict) -> xr.Dataset:
+    """Datasets stacked along a new dimension, which their keys label."""
+    stacked = xr.concat(list(parts.values()), dimension, data_vars="all", join="outer")
+    return stacked.assign_coords({dimension: list(parts)})
+
+
+def _scores(template: nn.Module, start: Tensor, end: Tensor, problem: Problem) -> dict[str, float]:
+    fitted = len(problem.inputs)
+    both = outputs(template, end[None], torch.cat([problem.inputs, problem.test_inputs]), fitted)
+    train, test = both[:, :fitted], both[:, fitted:]
+    parameters = list(template.parameters())
+    pieces = zip(parameters, end.split([p.numel() for p in parameters]), strict=True)
+    scores = {
+        "loss": losses(train, problem.targets),
+        "test_loss": losses(test, problem.test_targets),
+        "error": error_rate(train, problem.targets),
+        "test_error": error_rate(test, problem.test_targets),
+        "weight_norm": torch.stack([piece.norm() for p, piece in pieces if p.ndim > 1]).mean(),
+    }
+    diverged = not scores["loss"].isfinite()
+    initial = losses(outputs(template, start[None], problem.inputs), problem.targets)
+    return {"initial_loss": float(initial)} | {
+        name: np.nan if diverged else float(score) for name, score in scores.items()
+    }
