@@ -100,7 +100,7 @@ def curve_panel(
             _draw_accuracies(bottom, result, str(dim))
         bottom.set_xlabel(label)
 
-    return Panel(title, loss_sentence(result, clause), draw, 4.4 if has_accuracy else 3.8)
+    return Panel(title, loss_sentence(result, clause), draw, 4.1 if has_accuracy else 3.7)
 
 
 def loss_range(result: xr.Dataset) -> str:

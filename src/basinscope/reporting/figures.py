@@ -69,7 +69,7 @@ def plain_text(settings: dict[str, Any] | None = None) -> Iterator[None]:
 
 
 def _lines(panel: Panel) -> tuple[list[str], list[str]]:
-    return textwrap.wrap(panel.title, 50, max_lines=3), textwrap.wrap(panel.reading, 72)
+    return textwrap.wrap(panel.title, 46, max_lines=3), textwrap.wrap(panel.reading, 68)
 
 
 def _height_with_words(panel: Panel) -> float:

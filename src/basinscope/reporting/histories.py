@@ -47,7 +47,7 @@ def _sharpness_panel(result: xr.Dataset) -> Panel:
             f", and ends at {percent(last)} of the stability limit; it is above the limit "
             f"at {(sharpness > limit).sum()} of {compared.sum()} recorded steps"
         )
-    return Panel("Sharpness during training", f"{reading}.", draw, 4.4)
+    return Panel("Sharpness during training", f"{reading}.", draw, 4.1)
 
 
 def _progress_panel(result: xr.Dataset) -> Panel:
@@ -65,7 +65,7 @@ def _progress_panel(result: xr.Dataset) -> Panel:
         f"By step {int(result['step'][-1]):,} the loss {_change(result['loss'])}, and the weights "
         f"are {number(result['distance'][-1])} from their start."
     )
-    return Panel("Progress of training", reading, draw, 4.4)
+    return Panel("Progress of training", reading, draw, 4.1)
 
 
 def _change(values: xr.DataArray) -> str:

@@ -20,7 +20,7 @@ from basinscope.reporting.panel import (
     stored_json,
 )
 
-_HEIGHT = 4.4
+_HEIGHT = 4.1
 TITLES = {
     "plane": "Loss in the plane through three points",
     "bilinear": "Loss between four points",

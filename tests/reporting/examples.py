@@ -1,0 +1,43 @@
+"""Small results whose numbers are known."""
+
+import json
+
+import numpy as np
+import xarray as xr
+
+from basinscope.core.results import FORMAT_VERSION
+
+
+def result(kind, variables, coords, **options):
+    weights = dict.fromkeys(coords.get("anchor", []), "0123abcd")
+    attrs = {"options": json.dumps(options), "weights": json.dumps(weights), "seed": 0}
+    return xr.Dataset(variables, coords, {"kind": kind, "format_version": FORMAT_VERSION, **attrs})
+
+
+def hill(names=("sgd.pt", "adam.pt")):
+    variables = {
+        "loss": ("alpha", [0.5, 1.0, 2.5, 1.0, 0.5]),
+        "loss_se": ("alpha", np.full(5, 0.1)),
+        "anchor_alpha": ("anchor", [0.0, 1.0]),
+        "anchor_loss": ("anchor", [0.5, 0.5]),
+        "barrier": 2.0,
+        "barrier_se": 0.125,
+        "barrier_low": 1.7,
+        "barrier_high": 2.3,
+        "barrier_alpha": 0.5,
+        "distance": 3.0,
+    }
+    return result("line", variables, {"alpha": np.linspace(0, 1, 5), "anchor": list(names)})
+
+
+def bowl(name="sgd.pt"):
+    x, y = np.linspace(-1, 1, 9), np.linspace(-2, 2, 5)
+    loss = 0.01 + x**2 + 3 * y[:, None] ** 2
+    variables = {
+        "loss": (("y", "x"), loss),
+        "evaluated": (("y", "x"), np.ones(loss.shape, dtype=bool)),
+        "anchor_x": ("anchor", [0.0]),
+        "anchor_y": ("anchor", [0.0]),
+        "anchor_loss": ("anchor", [0.01]),
+    }
+    return result("surface", variables, {"x": x, "y": y, "anchor": [name]}, directions="filter")
