@@ -1,0 +1,1 @@
+"""Which minima do optimizers reach? After Im, Tao and Branson (arXiv:1612.04010)."""

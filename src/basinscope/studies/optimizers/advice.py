@@ -1,0 +1,113 @@
+"""Question d: is a learning rate read off the curvature as good as a grid search, and cheaper?"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+import basinscope as bs
+from basinscope.curvature.stability import group_rule
+from basinscope.reporting import style
+from basinscope.studies.claims import Claim, below, over_seeds, ratio_over_seeds
+from basinscope.studies.definition import Experiment, Outcome, Plot
+from basinscope.studies.optimizers import costs, drawing
+from basinscope.studies.optimizers.grids import Grid, table
+from basinscope.studies.optimizers.methods import Method
+from basinscope.studies.optimizers.settings import Settings
+from basinscope.studies.optimizers.tasks import Task, clock
+from basinscope.studies.optimizers.training import Training
+from basinscope.studies.runs import Run, Store
+
+
+@dataclass(frozen=True)
+class AdvisedRate(Run):
+    """`safety` times the largest rate that is stable at the initial point."""
+
+    task: Task
+    method: Method
+    seed: int
+    safety: float
+    examples: int
+
+    def compute(self, store: Store, folder: Path) -> xr.Dataset:
+        model = self.task.model(self.seed)
+        objective = self.task.objective(batchnorm="batch", examples=self.examples)
+        started = clock()
+        sharpness = float(bs.eigenvalues(objective, model, tol=0.05).eigenvalue[0])
+        seconds = clock() - started
+        rule = group_rule(self.method.optimizer(model, 1.0).param_groups[0])
+        rate = self.safety * rule.largest_rate(sharpness)
+        return xr.Dataset({"rate": rate, "sharpness": sharpness, "seconds": seconds})
+
+    def seconds(self) -> float:
+        return 30 * costs.gradient_seconds(self.task, min(self.examples, self.task.data.train))
+
+
+def _grids(settings: Settings) -> dict[str, Grid]:
+    own, seeds = settings.advice, settings.seed_range
+    method = Method(own.base)
+
+    def advice(seed: int) -> AdvisedRate:
+        return AdvisedRate(own.task, method, seed, own.safety, own.examples)
+
+    def training(rate: float | Run, seed: int) -> Training:
+        return Training(own.task, method, rate, seed, order_seed=seed)
+
+    return {
+        "advice": Grid(advice, seed=seeds),
+        "advised": Grid(lambda seed: training(advice(seed), seed), seed=seeds),
+        "grid": Grid(training, candidate=sorted(set(own.grid)), seed=seeds),
+    }
+
+
+def runs(settings: Settings) -> list[Run]:
+    return [run for grid in _grids(settings).values() for run in grid]
+
+
+def _plot(grid: xr.Dataset, advised: xr.Dataset) -> Plot:
+    figure, axes = style.new_figure(1, 2)
+    for panel, name in zip(axes, ("train_loss", "test_loss"), strict=True):
+        searched = grid[name].expand_dims(how=["grid search"])
+        drawing.curves(panel, searched, "candidate", "how", marker="o")
+        star = {"color": style.ORANGE, "markersize": 12, "label": "advised from curvature"}
+        panel.plot(advised.rate, style.finite(advised[name]), "*", **star)
+        panel.set(xlabel="learning rate", ylabel=f"final {name.replace('_', ' ')}")
+        drawing.log_axis(panel, "x")
+    drawing.shared_legend(axes[0])
+    reading = "The advice is good where its stars, one a seed, lie near the bottom of the curve."
+    return Plot("advice", "The advised rate against a grid search", figure, reading)
+
+
+def conclude(settings: Settings, store: Store) -> Outcome:
+    found = {name: grid.results(store) for name, grid in _grids(settings).items()}
+    advice, advised, grid = found.values()
+    best = grid.isel(candidate=grid.validation_loss.fillna(np.inf).argmin("candidate"))
+    compute = (advice.seconds + advised.seconds) / grid.seconds.sum("candidate")
+    rules = settings.rules
+    checks = [
+        below(
+            f"Final {split} loss at the advised rate over the grid search's",
+            ratio_over_seeds(advised[name] / best[name]),
+            rules.advice_loss,
+        )
+        for split, name in (("test", "test_loss"), ("training", "train_loss"))
+    ]
+    cost = "Time to measure and train once, over the grid search's"
+    claim = Claim(
+        "d",
+        "A rate advised from curvature trains as well as a grid search, for far less compute.",
+        [*checks, below(cost, ratio_over_seeds(compute), rules.advice_compute)],
+    )
+    shown = ("rate", "train_loss", "test_loss", "test_error", "seconds")
+    numbers = {
+        "advice": {name: table(advice[name], over_seeds) for name in ("sharpness", "seconds")},
+        **{
+            how: {name: table(ends[name], over_seeds) for name in shown}
+            for how, ends in (("advised", advised), ("best_of_grid", best), ("grid", grid))
+        },
+    }
+    return Outcome([claim], [_plot(grid, advised)], found, numbers)
+
+
+EXPERIMENT = Experiment("advice", runs, conclude)

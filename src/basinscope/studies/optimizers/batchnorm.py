@@ -1,0 +1,85 @@
+"""Claim 6: what changes without batch norm?"""
+
+import xarray as xr
+
+from basinscope.reporting import style
+from basinscope.studies.claims import Claim, above, over_seeds, ratio_over_seeds
+from basinscope.studies.definition import Experiment, Outcome, Plot
+from basinscope.studies.optimizers import drawing
+from basinscope.studies.optimizers.comparing import Comparison, if_converged, seed_to_seed
+from basinscope.studies.optimizers.grids import stacked, table
+from basinscope.studies.optimizers.settings import Settings
+from basinscope.studies.optimizers.training import with_batchnorm
+from basinscope.studies.runs import Run, Store
+
+
+def _comparisons(settings: Settings) -> dict[str, Comparison]:
+    return {
+        name: Comparison(with_batchnorm(settings.nin, present), settings, settings.contrasted)
+        for name, present in (("with", True), ("without", False))
+    }
+
+
+def runs(settings: Settings) -> list[Run]:
+    return [run for each in _comparisons(settings).values() for run in each.lines()]
+
+
+def shape_of(lines: xr.Dataset) -> xr.Dataset:
+    """A barrier's breadth and bumpiness, neither of which depends on its height.
+
+    Breadth is its area over its height. Bumpiness is how much the slope changes in all, over how
+    much it must change to rise to that height in the middle and fall again: 1 for a tent.
+    """
+    start, end = (lines.loss.isel(alpha=index, drop=True) for index in (0, -1))
+    excess = lines.loss - (start + lines.alpha * (end - start))
+    height = excess.max("alpha", skipna=False)
+    bending = abs(excess.diff("alpha", n=2)).sum("alpha", skipna=False) * (lines.sizes["alpha"] - 1)
+    breadth = excess.clip(min=0).integrate("alpha") / height
+    return xr.Dataset({"breadth": breadth, "bumpiness": bending / (4 * height)})
+
+
+def _plot(ends: xr.Dataset, lines: xr.Dataset) -> Plot:
+    figure, (paths, errors) = style.new_figure(1, 2)
+    named = {"batchnorm": [f"{name} batch norm" for name in lines.batchnorm.values]}
+    drawing.curves(paths, lines.loss.isel(pair=0).assign_coords(named), "alpha", "batchnorm")
+    paths.set(xlabel=f"α, {drawing.label_of(lines.pair.values[0])}", ylabel="training loss")
+    style.legend(paths)
+    groups = {
+        f"{drawing.label_of(base)}, {name}": ends.test_error.sel(batchnorm=name, optimizer=base)
+        for name in ends.batchnorm.values
+        for base in ends.optimizer.values
+    }
+    drawing.dots(errors, groups, "test error, one dot an initial point")
+    reading = "The barrier's shape, and how far the initial points' results scatter."
+    return Plot("batchnorm", "With and without batch norm", figure, reading)
+
+
+def conclude(settings: Settings, store: Store) -> Outcome:
+    both = _comparisons(settings)
+    ends = stacked({name: c.each().results(store) for name, c in both.items()}, "batchnorm")
+    lines = stacked({name: c.lines().results(store) for name, c in both.items()}, "batchnorm")
+    measures = shape_of(lines).mean("pair", skipna=False)
+    measures["scatter"] = seed_to_seed(ends.test_error).mean("optimizer", skipna=False)
+    without, present = (measures.sel(batchnorm=name, drop=True) for name in ("without", "with"))
+    ratio = without / present
+    checks = [
+        above(
+            "Test error's change from one initial point to the next, without batch norm less with",
+            over_seeds(without.scatter - present.scatter),
+            0,
+        ),
+        above("Barrier's breadth, without over with", ratio_over_seeds(ratio.breadth), 1),
+        above("Barrier's bumpiness, without over with", ratio_over_seeds(ratio.bumpiness), 1),
+    ]
+    claim = Claim(
+        "6",
+        "Without batch norm, results depend more on the initial point, and barriers are wider "
+        "and bumpier.",
+        if_converged(checks, *(each.passed(store) for each in both.values())),
+    )
+    scalars = {**measures, **ends[["rate", "train_loss", "test_error"]], "barrier": lines.barrier}
+    numbers = {str(name): table(values, over_seeds) for name, values in scalars.items()}
+    return Outcome([claim], [_plot(ends, lines)], {"ends": ends, "lines": lines}, numbers)
+
+
+EXPERIMENT = Experiment("batchnorm", runs, conclude)

@@ -1,0 +1,194 @@
+"""Claims 1 to 4: do optimizers reach different minima? One experiment for each network."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+import xarray as xr
+
+import basinscope as bs
+from basinscope.reporting import style
+from basinscope.studies.claims import Claim, above, below, over_seeds, ratio_over_seeds
+from basinscope.studies.definition import Experiment, Outcome, Plot
+from basinscope.studies.optimizers import drawing
+from basinscope.studies.optimizers.comparing import (
+    Comparison,
+    alike_check,
+    barrier_check,
+    if_converged,
+    line,
+    seed_to_seed,
+)
+from basinscope.studies.optimizers.grids import Grid, geometric_mean, table
+from basinscope.studies.optimizers.measuring import Picture, Profile, has_batchnorm
+from basinscope.studies.optimizers.settings import Rules, Settings
+from basinscope.studies.optimizers.training import trained
+from basinscope.studies.runs import Run, Store
+
+
+def _lines(comparison: Comparison) -> dict[str, Grid]:
+    """The paper does not say what happens to batch norm between two points, so both ways."""
+    if not has_batchnorm(comparison.family.task):
+        return {"": comparison.lines()}
+    kept = comparison.pairs(lambda a, b: replace(line(a, b, comparison.settings), batchnorm="keep"))
+    return {", batch norm recomputed": comparison.lines(), ", batch norm interpolated": kept}
+
+
+def _profiles(comparison: Comparison) -> Grid:
+    measuring = comparison.settings.measuring
+    return comparison.each(lambda run: Profile(run, measuring.profile_points, measuring.examples))
+
+
+def _pictures(comparison: Comparison) -> dict[str, Picture]:
+    """With fewer than four optimizers, the second seed's ends fill the bilinear corners."""
+    family, measuring = comparison.family, comparison.settings.measuring
+    order = sorted(comparison.optimizers, key=lambda base: base not in ("sgd", "adam"))
+    ends = [trained(family, base, seed) for seed in (1, 2) for base in order]
+    return {
+        name: Picture(tuple(ends[:count]), measuring.picture_points, measuring.examples)
+        for name, count in (("barycentric", 2), ("bilinear", 4))
+    }
+
+
+def runs(name: str, settings: Settings) -> list[Run]:
+    comparison = Comparison(getattr(settings, name), settings)
+    grids = [*_lines(comparison).values(), comparison.distances(), _profiles(comparison)]
+    return [*(run for grid in grids for run in grid), *_pictures(comparison).values()]
+
+
+def functions_claim(net: str, distances: xr.Dataset, ends: xr.Dataset, rules: Rules) -> Claim:
+    closest = distances.min("pair", skipna=False)
+    error = ends.test_error.mean("optimizer", skipna=False)
+    checks = [
+        above(
+            f"{net}: functional distance of the closest pair",
+            over_seeds(closest.distance),
+            rules.functional_distance,
+        ),
+        above(
+            f"{net}: disagreement of the closest pair over the test error",
+            over_seeds(closest.disagreement / error),
+            rules.disagreement_to_error,
+        ),
+    ]
+    return Claim("2", "The minima differ as functions too.", checks)
+
+
+def accuracy_claim(net: str, ends: xr.Dataset, rules: Rules) -> Claim:
+    accuracy = 1 - ends.train_error
+    others = accuracy.drop_sel(optimizer="sgd").min("optimizer", skipna=False)
+    checks = [
+        below(
+            f"{net}: SGD's training accuracy less the lowest of the others",
+            over_seeds(accuracy.sel(optimizer="sgd") - others),
+            0,
+        ),
+        alike_check(
+            f"{net}: test accuracy, best optimizer less worst",
+            ends.test_error,
+            rules.accuracy_alike,
+        ),
+    ]
+    return Claim("3", "SGD has the lowest training accuracy; held-out accuracy is alike.", checks)
+
+
+def width_claim(net: str, width: xr.DataArray) -> Claim:
+    others = geometric_mean(width.drop_sel(optimizer="adam"), "optimizer")
+    logarithm = width.copy(data=np.log(width.where(width > 0).values))
+    rows = logarithm.transpose("optimizer", "seed").values
+    between = np.mean([abs(a - b) for a, b in combinations(rows, 2)], axis=0)
+    within = seed_to_seed(logarithm).mean("optimizer", skipna=False)
+    checks = [
+        above(
+            f"{net}: width of Adam's basin over the others'",
+            ratio_over_seeds(width.sel(optimizer="adam") / others),
+            1,
+        ),
+        above(
+            f"{net}: spread of log width between optimizers over that between seeds",
+            ratio_over_seeds(between / within),
+            1,
+        ),
+    ]
+    statement = "Basin profiles are alike across seeds and differ by optimizer; Adam's are wider."
+    return Claim("4", statement, checks)
+
+
+def _overview(net: str, found: dict[str, xr.Dataset], profiles: Grid, store: Store) -> Plot:
+    figure, axes = style.new_figure(2, 2, size=(11, 8.5))
+    (training, paths), (basins, functions) = axes
+    drawing.curves(training, found["ends"].loss, "epoch", "optimizer")
+    training.set(xlabel="epoch", ylabel="training loss")
+    drawing.log_axis(training, "y")
+    style.legend(training)
+    drawing.curves(paths, found["lines"].loss, "alpha", "pair")
+    paths.set(xlabel="α, from the first optimizer's end to the second's", ylabel="training loss")
+    style.legend(paths, fontsize=8)
+    seeds = len(profiles.axes["seed"])
+    for number, profile in enumerate(map(store.result, profiles)):
+        if "loss" in profile:
+            colour = style.COLOURS[number // seeds]
+            basins.plot(profile.distance, style.finite(profile.loss), color=colour, alpha=0.7)
+    basins.set(xlabel="distance from the end toward the initial point", ylabel="training loss")
+    pairs = drawing.rows_of(found["distances"].disagreement, "pair")
+    drawing.dots(functions, pairs, "share of test predictions that differ")
+    reading = (
+        "Top: training, and the loss between each pair of ends; bands span the seeds. Bottom: "
+        "each basin's profile, coloured as in training, and how the ends differ as functions."
+    )
+    return Plot("minima", f"{net}: where the optimizers end", figure, reading)
+
+
+def _drawn(comparison: Comparison, net: str, store: Store) -> dict[str, tuple[xr.Dataset, Plot]]:
+    drawn = {}
+    for name, picture in _pictures(comparison).items():
+        result = store.result(picture)
+        if "loss" not in result:
+            continue
+        names = [
+            drawing.label_of(run.method.base) + (f", seed {run.seed}" if run.seed > 1 else "")
+            for run in picture.runs
+        ]
+        result = result.assign_coords(anchor=names if name == "bilinear" else ["start", *names])
+        reading = "Training loss on the surface through the named points, batch norm recomputed."
+        drawn[name] = result, Plot(name, f"{net}: {name} picture", bs.plot(result), reading)
+    return drawn
+
+
+def conclude(name: str, settings: Settings, store: Store) -> Outcome:
+    comparison, net, rules = (
+        Comparison(getattr(settings, name), settings),
+        name.upper(),
+        settings.rules,
+    )
+    lines = {how: grid.results(store) for how, grid in _lines(comparison).items()}
+    profiles = _profiles(comparison)
+    found = {
+        "ends": comparison.each().results(store),
+        "lines": next(iter(lines.values())),
+        "distances": comparison.distances().results(store),
+        "widths": profiles.results(store, "width", "relative_width"),
+    }
+    ends, passed = found["ends"], comparison.passed(store)
+    barriers = [barrier_check(f"{net}: lowest barrier{how}", v, rules) for how, v in lines.items()]
+    claims = [
+        Claim("1", "Each pair of optimizers ends with a barrier between them.", barriers),
+        functions_claim(net, found["distances"], ends, rules),
+        accuracy_claim(net, ends, rules),
+        width_claim(net, found["widths"].width),
+    ]
+    scalars = {**ends[["rate", "train_loss", "train_error", "test_error"]], "converged": 1 * passed}
+    scalars |= {**found["distances"], **found["widths"]}
+    scalars |= {f"barrier{how}": each.barrier for how, each in lines.items()}
+    drawn = _drawn(comparison, net, store)
+    return Outcome(
+        [replace(claim, checks=if_converged([*claim.checks], passed)) for claim in claims],
+        [_overview(net, found, profiles, store), *(plot for _, plot in drawn.values())],
+        found | {name: result for name, (result, _) in drawn.items()},
+        {str(name): table(values, over_seeds) for name, values in scalars.items()},
+    )
+
+
+def experiment(name: str) -> Experiment:
+    return Experiment(name, partial(runs, name), partial(conclude, name))

@@ -1,0 +1,165 @@
+"""Everything that a TOML file can override. The thresholds of the verdicts are in `Rules`."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from basinscope.errors import BasinscopeError
+from basinscope.studies.optimizers.methods import Base
+from basinscope.studies.optimizers.tasks import Task
+from basinscope.studies.settings import Bound, Count, Positive
+
+Fraction = Annotated[float, Bound("between 0 and 1", lambda value: 0 < value < 1)]
+Points = Annotated[int, Bound("at least 3", lambda value: value >= 3)]
+Rates = dict[str, tuple[Positive, ...]]
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """A run has converged if it has both fitted its data and stopped improving.
+
+    Fitted: the final training loss is at most `fitted` times the initial one. Stopped: over the
+    last `window` of training before the cool-down, the lowest epoch loss so far falls by no more
+    than the larger of `absolute` and `relative` times itself. The cool-down is left out because
+    a vanishing rate stops any run.
+    """
+
+    fitted: Positive = 0.1
+    window: Fraction = 0.15
+    absolute: Positive = 0.02
+    relative: Positive = 0.05
+
+
+@dataclass(frozen=True)
+class Family:
+    """One task, the optimizers compared on it, and the rates that each may choose from."""
+
+    task: Task
+    optimizers: tuple[Base, ...]
+    rates: Rates
+    convergence: Convergence = Convergence()
+    stored: tuple[Fraction, ...] = ()
+    """The shares of training at which a checkpoint is kept, to switch optimizers from."""
+
+    def __post_init__(self) -> None:
+        if len(set(self.optimizers)) < max(2, len(self.optimizers)):
+            raise BasinscopeError(
+                f"optimizers is {list(self.optimizers)}; name at least two, each once."
+            )
+
+
+@dataclass(frozen=True)
+class Measuring:
+    """How finely the surface is measured. Counts of examples are upper bounds."""
+
+    line_points: Points = 13
+    profile_points: Points = 41
+    picture_points: Points = 15
+    examples: Count = 2048
+    curvature_examples: Count = 2048
+    curvature_tolerance: Positive = 0.02
+    products: Count = 120
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The thresholds of the verdicts. docs/study-optimizers.md gives each rule in words."""
+
+    barrier_absolute: Positive = 0.02
+    barrier_relative: Positive = 0.05
+    functional_distance: Positive = 0.08
+    disagreement_to_error: Positive = 0.36
+    accuracy_alike: Positive = 0.03
+    plateau_accuracy: Positive = 0.2
+    no_gain: Positive = 0.95
+    probe_angle: Positive = 30.0
+    generalisation_gap: Positive = 0.02
+    advice_loss: Positive = 1.1
+    advice_compute: Positive = 0.5
+    negative_curvature: Positive = 0.01
+    order_share: Positive = 0.5
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Question a. `task` is run at each of `batch_sizes`, for that many `epochs` of the base."""
+
+    task: Task
+    batch_sizes: tuple[Count, ...]
+    epochs: tuple[Count, ...]
+    rates: Rates
+    bases: tuple[Base, ...] = ("sgd", "momentum", "adam")
+    tolerance: Positive = 0.3
+
+    def __post_init__(self) -> None:
+        if len(self.epochs) != len(self.batch_sizes) or any(n % 2 for n in self.epochs):
+            raise BasinscopeError(
+                f"probes.epochs is {list(self.epochs)}; give one even number for each of the "
+                f"{len(self.batch_sizes)} batch sizes, since Heun's method runs half as many."
+            )
+        if "adam" not in self.bases or not set(self.bases) <= set(self.rates):
+            raise BasinscopeError(
+                f"probes.bases is {list(self.bases)}; it must include adam, "
+                f"and may include {', '.join(self.rates)}."
+            )
+
+
+@dataclass(frozen=True)
+class Generalisation:
+    """Question b. The first optimizer also trains with `large_batch`, and from a bad start."""
+
+    family: Family
+    large_batch: Count
+    large_batch_epochs: Count
+    memorising_epochs: Count
+    memorising_rate: Positive = 0.002
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Question d. The advised rate is `safety` times the stability limit at the initial point."""
+
+    task: Task
+    grid: tuple[Positive, ...]
+    base: Literal["sgd", "momentum"] = "momentum"
+    safety: Positive = 0.5
+    examples: Count = 1024
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The study at one scale. Claims 5 to 8 and question e use the family `nin`."""
+
+    nin: Family
+    vgg: Family
+    lstm: Family
+    regression: Family
+    transformer: Family
+    probes: Probes
+    generalisation: Generalisation
+    advice: Advice
+    seeds: Count = 3
+    contrasted: tuple[Base, ...] = ("sgd", "adam")
+    """The optimizers of claim 6, and of the control that changes only the batch order."""
+    tableaus: tuple[Literal["midpoint", "heun", "ralston"], ...] = ("midpoint", "heun", "ralston")
+    bad_starts: tuple[tuple[float, Positive], ...] = ((-10.0, 0.01), (-1.0, 1.0))
+    """The mean and standard deviation of the initial weights in claim 7."""
+    measuring: Measuring = field(default_factory=Measuring)
+    rules: Rules = field(default_factory=Rules)
+
+    def __post_init__(self) -> None:
+        for name in ("nin", "vgg", "lstm"):
+            family = getattr(self, name)
+            if not {"sgd", "adam"} <= set(family.optimizers):
+                raise BasinscopeError(
+                    f"{name}.optimizers is {list(family.optimizers)}; "
+                    "it must include sgd and adam, which the claims are about."
+                )
+        if len(set(self.contrasted)) < 2:
+            raise BasinscopeError(f"contrasted is {list(self.contrasted)}; name at least two.")
+        if not self.nin.stored:
+            raise BasinscopeError("nin.stored is empty; claim 5 needs a point to switch at.")
+
+    @property
+    def seed_range(self) -> range:
+        """The seeds that are reported. Seed 0 only chooses learning rates."""
+        return range(1, self.seeds + 1)

@@ -1,0 +1,138 @@
+"""Question a's runs: one base and its Runge-Kutta variants over a grid of rates."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+
+from basinscope.studies.optimizers import costs
+from basinscope.studies.optimizers.data import splits
+from basinscope.studies.optimizers.methods import Base, Method
+from basinscope.studies.optimizers.tasks import Task, clock
+from basinscope.studies.runs import Run, Store
+from basinscope.training.loop import train
+
+MARKS = np.linspace(0, 1, 11)  # the shares of a run at which it is scored
+
+
+@dataclass(frozen=True)
+class Sweep(Run):
+    """Every variant gets the gradients of `task.epochs` plain epochs.
+
+    The variants alternate, so that a change in the machine's load falls on all of them.
+    """
+
+    task: Task
+    base: Base
+    rates: tuple[float, ...]
+    tolerance: float
+    seed: int
+
+    def variants(self) -> dict[str, Method]:
+        methods = {
+            "plain": Method(self.base),
+            "gradient": Method(self.base, "heun"),
+            "update": Method(self.base, "heun", "update"),
+            "controlled": Method(self.base, "heun", "update", self.tolerance),
+        }
+        if self.base == "sgd":  # its update is the raw gradient, so the probes are one method
+            del methods["update"]
+        return methods
+
+    def compute(self, store: Store, folder: Path) -> xr.Dataset:
+        variants = self.variants()
+        runs = [self._run(method, rate) for rate, method in product(self.rates, variants.values())]
+        shape = (len(self.rates), len(variants), len(MARKS))
+        result = xr.Dataset(
+            {
+                name: (("rate", "variant", "mark"), np.reshape([run[name] for run in runs], shape))
+                for name in runs[0]
+            },
+            {"rate": list(self.rates), "variant": list(variants), "mark": MARKS},
+        )
+        if "update" not in variants:
+            same = result.sel(variant=["gradient"]).assign_coords(variant=["update"])
+            result = xr.concat([result, same], "variant")
+        return result.sel(variant=["plain", "gradient", "update", "controlled"])
+
+    def _run(self, method: Method, rate: float) -> dict[str, np.ndarray]:
+        task = replace(self.task, epochs=self.task.epochs // method.stages)
+        model = task.model(self.seed)
+        optimizer = method.optimizer(model, rate)
+        recorder = _Recorder(task, model, optimizer)
+        train(
+            model,
+            optimizer,
+            task.loss,
+            splits(task.data).train,
+            epochs=task.epochs,
+            batch_size=task.batch_size,
+            order_seed=self.seed,
+            on_step=recorder.after_step,
+            clip=task.clip,
+        )
+        return recorder.at_marks()
+
+    def seconds(self) -> float:
+        each = 1.5 * self.task.epochs * costs.epoch_seconds(self.task)
+        scoring = len(MARKS) * costs.scoring_seconds(self.task)
+        return len(self.rates) * len(self.variants()) * (each + scoring)
+
+
+class _Recorder:
+    """Scores, training time and the probe's direction at each mark; its own time is left out."""
+
+    def __init__(self, task: Task, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self._task, self._model, self._optimizer = task, model, optimizer
+        self._marks = np.ceil(MARKS * task.epochs * task.steps - 1e-9).astype(int).tolist()
+        self._rows: dict[int, dict[str, float]] = {}
+        self._visited: list[Tensor] = []
+        self._steps, self._seconds = 0, 0.0
+        model.register_forward_pre_hook(self._before_stage)
+        self._record()
+
+    def _before_stage(self, model: nn.Module, _inputs: object) -> None:
+        if model.training and self._steps + 1 in self._marks:
+            self._visited.append(self._weights())
+
+    def after_step(self) -> None:
+        self._steps += 1
+        if self._steps in self._marks:
+            self._seconds += clock() - self._resumed
+            self._record()
+
+    def _record(self) -> None:
+        angle = length = math.nan
+        if len(self._visited) == 2:
+            start, probed = self._visited
+            angle, length = angle_and_length(probed - start, self._weights() - start)
+        self._rows[self._steps] = self._task.scores(self._model) | {
+            "seconds": self._seconds,
+            "angle": angle,
+            "probe_length": length,
+            "multiplier": getattr(self._optimizer, "multiplier", 1.0),
+        }
+        self._visited.clear()
+        self._resumed = clock()
+
+    def _weights(self) -> Tensor:
+        return parameters_to_vector(self._model.parameters()).detach().cpu().double()
+
+    def at_marks(self) -> dict[str, np.ndarray]:
+        """NaN from where the run diverged."""
+        return {
+            name: np.array([self._rows.get(step, {}).get(name, math.nan) for step in self._marks])
+            for name in self._rows[0]
+        }
+
+
+def angle_and_length(probe: Tensor, step: Tensor) -> tuple[float, float]:
+    """The angle between two moves in degrees, and the first's length over the second's."""
+    cosine = probe @ step / (probe.norm() * step.norm())
+    return float(cosine.clamp(-1, 1).acos().rad2deg()), float(probe.norm() / step.norm())
