@@ -58,7 +58,9 @@ def task(description: str, total: int | None = None) -> Iterator[Callable[[], No
         # A log file cannot redraw a bar, so it gets a line now and then.
         if not display.console.is_terminal and elapsed - last_line > 10:
             last_line = elapsed
-            left = f"/{total}, {elapsed * (total / state.completed - 1):.0f} s left" if total else ""
+            left = (
+                f"/{total}, {elapsed * (total / state.completed - 1):.0f} s left" if total else ""
+            )
             say(f"{description}: {state.completed:.0f}{left}")
 
     try:

@@ -1,0 +1,81 @@
+"""How differently two sets of weights behave, whatever their distance in weight space."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from basinscope.core import nested
+from basinscope.core.batches import count
+from basinscope.core.classes import predictions
+from basinscope.core.measurement import Array, standard_error
+from basinscope.core.objective import Objective
+from basinscope.core.results import labelled
+from basinscope.core.task import Scorer
+from basinscope.core.weights import Weights
+from basinscope.errors import BasinscopeError
+from basinscope.progress import track
+from basinscope.slices.sampling import anchors_of
+
+
+def functional_distance(objective: Objective, a: Weights, b: Weights) -> xr.Dataset:
+    """The root of the mean of ‖F_a(x) − F_b(x)‖², on the held-out data if there is some.
+
+    F is the softmax for classifiers and the raw output otherwise. `disagreement` is the share
+    of predicted labels that differ. Sequences count by position, without those that the loss
+    ignores. After Im, Tao and Branson (2016).
+    """
+    loss = objective.task.loss
+    if loss is None:
+        raise BasinscopeError(
+            "functional_distance needs the model's outputs, and loss=None gives only the loss. "
+            "Have forward return (output, target), and pass a loss function."
+        )
+    anchors = anchors_of(objective, (a, b), "ab")
+    first, second = map(objective.local, anchors.values())
+    pieces = objective.evaluator(objective.held_out).accounts.pieces()
+    with torch.no_grad(), first.running(), second.running():
+        sums = [
+            _differences(
+                loss, first.forward(p.batch), second.forward(p.batch), count(p.batch)
+            ).cpu()
+            for p in track(pieces, "Functional distance")
+        ]
+    squares, differing, counted = torch.cat(sums, dim=1).double().numpy()
+    mean_square, error = _mean(squares, counted)
+    distance = np.sqrt(mean_square)
+    disagreement, disagreement_se = _mean(differing, counted)
+    result = xr.Dataset(
+        {
+            "distance": distance,
+            "distance_se": error / (2 * distance) if distance else 0.0,
+            "disagreement": disagreement,
+            "disagreement_se": disagreement_se,
+        },
+        {"anchor": list(anchors)},
+    )
+    options = {"on": "data" if objective.held_out is None else "held_out"}
+    return labelled(result, "functional_distance", objective, anchors, options)
+
+
+def _differences(loss: Scorer, first: Any, second: Any, rows: int) -> Tensor:
+    """Sums of squared differences, of differing labels and of positions, for each example."""
+    one, other = predictions(loss, *first), predictions(loss, *second)
+    if one is not None and other is not None:
+        squares = (one.logits.softmax(1) - other.logits.softmax(1)).square_().sum(1)
+        differing = (one.logits.argmax(1) != other.logits.argmax(1)) + 0 * squares
+        parts = torch.stack([squares, differing, torch.ones_like(squares)]) * one.counted
+        return parts.reshape(3, 1 if squares.numel() % rows else rows, -1).sum(2)
+    outputs = zip(nested.tensors(first[0]), nested.tensors(second[0]), strict=True)
+    gaps = [(x - y).square() for x, y in outputs if x.is_floating_point()]
+    units = rows if all(gap.ndim and len(gap) == rows for gap in gaps) else 1
+    squares = torch.stack([gap.reshape(units, -1).sum(1) for gap in gaps]).sum(0)
+    return torch.stack([squares, squares * np.nan, torch.full_like(squares, rows / units)])
+
+
+def _mean(sums: Array, counts: Array) -> tuple[float, float]:
+    used = counts > 0
+    values, shares = sums[used] / counts[used], counts[used] / counts.sum()
+    return float(values @ shares), float(standard_error(values, shares))

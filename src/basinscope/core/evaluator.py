@@ -1,0 +1,114 @@
+"""The one evaluator under every slice: the loss at the replica's weights, without a graph."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from basinscope.core import batchnorm, tuning
+from basinscope.core.accounting import Accounts, Piece, audit
+from basinscope.core.batches import Frozen, count
+from basinscope.core.classes import predictions
+from basinscope.core.freezing import DEFAULT_BATCH_SIZE
+from basinscope.core.measurement import Measurement, standard_error
+from basinscope.core.per_example import PerExample
+from basinscope.core.replica import Replica
+from basinscope.core.task import as_score
+
+
+class Evaluator:
+    """Measures one set of frozen data. Its checks and timings run at the first use."""
+
+    def __init__(
+        self, replica: Replica, data: Frozen, mode: str, size_is_fixed: bool, bytes_per_example: int
+    ) -> None:
+        self.replica, self.data, self.mode = replica, data, mode
+        self._size_is_fixed = size_is_fixed
+        self._bytes_per_example = bytes_per_example
+        self._each = PerExample(replica.task.loss) if replica.task.loss else None
+        self._is_classifier = True  # Until an output shows otherwise.
+
+    @cached_property
+    def accounts(self) -> Accounts:
+        # A fixed budget, not the free memory, so that a cut that matters is the same everywhere.
+        size = min(DEFAULT_BATCH_SIZE, max(2**27 // self._bytes_per_example, 1))
+        return audit(self.replica, self.data, self.mode, size, self._size_is_fixed)
+
+    @cached_property
+    @torch.no_grad()
+    def pieces(self) -> list[Piece]:
+        accounts, replica = self.accounts, self.replica
+        if not accounts.any_cut:
+            return accounts.pieces()
+        limit = tuning.largest_batch(self._bytes_per_example, replica.device)
+        with replica.running():
+            return accounts.pieces(tuning.choose_size(self._run, self.data, limit, replica.device))
+
+    @cached_property
+    def statistics_batches(self) -> list[Any]:
+        if not self.data.divisible or (
+            self.accounts.batch_size is None and not self.accounts.per_example
+        ):
+            return self.data.cut()
+        return batchnorm.statistics_batches(self.data, self._bytes_per_example)
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """The factor of each unit: an example if the loss can be had for one, else a batch."""
+        if self.accounts.per_example:
+            return self.accounts.shares["loss"].numpy()
+        return np.array([piece.share for piece in self.pieces])
+
+    def recompute_statistics(self, replica: Replica) -> None:
+        batches = self.statistics_batches
+        with replica.running():
+            batchnorm.recompute(replica.norm_layers, batches, replica.forward)
+
+    @torch.no_grad()
+    def measure(self) -> Measurement:
+        pieces, replica = self.pieces, self.replica
+        with replica.running(self.mode):
+            values, tallies, metrics = zip(
+                *(self._run(piece.batch) for piece in pieces), strict=True
+            )
+            penalty = float(replica.task.penalty_of(replica.module))
+        counted = self.shares != 0
+        units, shares = torch.cat(values).cpu().double().numpy()[counted], self.shares[counted]
+        with np.errstate(invalid="ignore", over="ignore"):
+            loss = float(units @ shares) + penalty
+        scalars = {"loss": loss, "loss_se": float(standard_error(units, shares))}
+        if self._is_classifier:
+            right, total = torch.stack(tallies).sum(0).tolist()
+            scalars["accuracy"] = right / total if total and not np.isnan(loss) else np.nan
+        for name in replica.task.metrics:
+            scalars[name] = sum(
+                piece.metric_shares[name] * float(found[name])
+                for piece, found in zip(pieces, metrics, strict=True)
+                if piece.metric_shares[name]
+            )
+        return Measurement(scalars, units, shares)
+
+    def _run(self, batch: Any) -> tuple[Tensor, Any, dict[str, Tensor]]:
+        task = self.replica.task
+        output, target = self.replica.forward(batch)
+        try:
+            values = self._values(output, target, count(batch))
+            found = predictions(task.loss, output, target) if self._is_classifier else None
+            metrics = {name: as_score(f(output, target)).mean() for name, f in task.metrics.items()}
+        except (RuntimeError, ValueError):
+            # Some losses, such as binary cross-entropy, refuse the outputs of a diverged point.
+            if not isinstance(output, Tensor) or output.isfinite().all():
+                raise
+            missing = output.new_full((count(batch) if self.accounts.per_example else 1,), np.nan)
+            return missing, missing.new_zeros(2).long(), dict.fromkeys(task.metrics, missing[0])
+        self._is_classifier = found is not None
+        return values, found and found.tally(), metrics
+
+    def _values(self, output: Any, target: Any, rows: int) -> Tensor:
+        if not self.accounts.per_example:
+            return self.replica.task.score(output, target).mean()[None]
+        if self._each is None:
+            return torch.as_tensor(output).reshape(rows, -1).mean(1)
+        return self._each.values(output, target)

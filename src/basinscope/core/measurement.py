@@ -1,0 +1,49 @@
+"""What one evaluation gives, and the errors that follow from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+
+def influence(values: Array, shares: Array) -> Array:
+    """Each unit's part in the error of Σ shares·values: the variance is their sum of squares.
+
+    With equal shares this gives the usual standard error of a mean. Units are on the last axis.
+    """
+    units = len(shares)
+    if units < 2:
+        return np.full_like(values, np.nan)
+    with np.errstate(invalid="ignore", over="ignore"):
+        mean = values @ shares / shares.sum()
+        return np.asarray((values - mean[..., None]) * shares * np.sqrt(units / (units - 1)))
+
+
+def standard_error(values: Array, shares: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(np.sqrt(np.square(influence(values, shares)).sum(-1)))
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The objective at one point, on one set of data."""
+
+    scalars: Mapping[str, float]  # loss, loss_se, and perhaps accuracy and metrics.
+    values: Array  # The loss of each unit: an example, or else a batch.
+    shares: Array
+
+    @property
+    def loss(self) -> float:
+        return self.scalars["loss"]
+
+
+def named_scalars(measurements: Mapping[str, Measurement]) -> dict[str, float]:
+    """The scalars of several sets of data, whose keys are the prefixes of their names."""
+    return {
+        prefix + name: value
+        for prefix, measurement in measurements.items()
+        for name, value in measurement.scalars.items()
+    }

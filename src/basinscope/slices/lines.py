@@ -1,0 +1,110 @@
+"""Slices along one straight line."""
+
+from collections.abc import Callable
+
+import numpy as np
+import xarray as xr
+from scipy.optimize import brentq
+
+from basinscope.core.checks import positive_number
+from basinscope.core.measurement import Array
+from basinscope.core.objective import Objective
+from basinscope.core.results import labelled
+from basinscope.core.weights import Weights
+from basinscope.errors import BasinscopeError
+from basinscope.slices import grids
+from basinscope.slices.barriers import path_dataset
+from basinscope.slices.sampling import anchors_of, sample, with_anchors
+from basinscope.slices.subspaces import Subspace, distance, norm
+
+
+def line(
+    objective: Objective,
+    start: Weights,
+    end: Weights,
+    *,
+    points: int = 25,
+    span: grids.Span = (0, 1),
+) -> xr.Dataset:
+    """The loss at (1 − α)·start + α·end, and the barrier between the two.
+
+    `barrier` is the most that the loss rises above the chord for α in [0, 1]; zero means that
+    averaging the ends costs nothing. α = 0 and 1 are always evaluated if `span` covers them,
+    and without both the barrier is NaN.
+    """
+    alpha = grids.axis(span, points, including=(0, 1))
+    anchors = anchors_of(objective, (start, end), ("start", "end"))
+    ends = list(anchors.values())
+    mixtures = np.column_stack([1 - alpha, alpha])
+    samples = sample(objective, Subspace.through(ends), mixtures, "Line", keep_units=True)
+    result = path_dataset(samples, "alpha", alpha).assign(
+        distance=distance(objective.layout, *ends)
+    )
+    result = with_anchors(result, objective, anchors, alpha=(0, 1))
+    return labelled(result, "line", objective, anchors, {"points": points, "span": span})
+
+
+def profile(
+    objective: Objective,
+    final: Weights,
+    initial: Weights,
+    *,
+    points: int = 41,
+    span: grids.Span | None = None,
+    rise: float = 0.1,
+) -> xr.Dataset:
+    """The basin's shape: the loss at final + λ·u, with u the unit vector toward `initial`.
+
+    λ is absolute distance; by default it runs to 1.25 times the distance to `initial` on both
+    sides. `width` is the length of the interval around 0 where the loss stays within `rise` of
+    its value at 0. If an edge lies outside `span`, it is a lower bound and `width_resolved` is
+    false. After Im, Tao and Branson (2016).
+    """
+    positive_number("rise", rise)
+    grids.axis(span or (-1, 1), points)
+    anchors = anchors_of(objective, (final, initial), ("final", "initial"))
+    ends = list(anchors.values())
+    length = distance(objective.layout, *ends)
+    if not 0 < length < np.inf:
+        raise BasinscopeError(
+            f"The distance from final to initial is {length}, so there is no direction to follow. "
+            "Give two different, finite sets of weights."
+        )
+    steps = grids.axis(span or (-1.25 * length, 1.25 * length), points, including=(0,))
+    subspace = Subspace.through(ends)
+    mixtures = np.column_stack([1 - steps / length, steps / length])
+    result = sample(objective, subspace, mixtures, "Profile").dataset(distance=steps)
+    alone = objective.variant(held_out=False)
+
+    def loss_at(step: float) -> float:
+        return alone.measure(subspace.at((1 - step / length, step / length)))[""].loss
+
+    width, resolved = _width(steps, result["loss"].values, rise, loss_at)
+    size = norm(objective.layout, ends[0])
+    relative = width / size if size else np.nan
+    result = result.assign(width=width, relative_width=relative, width_resolved=resolved)
+    result = with_anchors(result, objective, anchors, distance=(0, length))
+    options = {"points": points, "span": steps[[0, -1]], "rise": rise}
+    return labelled(result, "profile", objective, anchors, options)
+
+
+def _width(
+    steps: Array, loss: Array, rise: float, loss_at: Callable[[float], float]
+) -> tuple[float, bool]:
+    """Each edge is found between grid points, since a basin may be narrower than one step."""
+    if 0 not in steps:
+        return np.nan, False
+    known = dict(zip(steps.tolist(), loss.tolist(), strict=True))
+
+    def excess(step: float) -> float:
+        change = abs((known[step] if step in known else loss_at(step)) - known[0])
+        return change - rise if change < 2 * rise else rise  # NaN counts as outside.
+
+    width, resolved = 0.0, True
+    for side in (steps[steps >= 0], steps[steps <= 0][::-1]):
+        outside = next((index for index, step in enumerate(side) if excess(step) > 0), None)
+        if outside is None:
+            width, resolved = width + abs(side[-1]), False
+        else:
+            width += abs(brentq(excess, side[outside - 1], side[outside], rtol=1e-3, disp=False))
+    return float(width), resolved

@@ -1,0 +1,82 @@
+"""Maps from coordinates to weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from basinscope.core.weights import Layout, Point
+
+# Extrapolation would take a variance below zero, so it stops at this share of the least anchor's.
+VARIANCE_FLOOR = 0.1
+
+
+@dataclass(frozen=True)
+class Subspace:
+    """Weights Σ cᵢ·termᵢ. Tensors that are not in `terms` stay as in `base`."""
+
+    base: Point
+    terms: Mapping[str, Sequence[Tensor]]
+
+    @classmethod
+    def through(cls, anchors: Sequence[Point]) -> "Subspace":
+        """Mixtures of whole points, statistics included. The coefficients must add up to 1."""
+        first = anchors[0]
+        terms = {name: [anchor[name] for anchor in anchors] for name in first}
+        moving = {
+            name: tensors
+            for name, tensors in terms.items()
+            if not all(torch.equal(tensor, first[name]) for tensor in tensors[1:])
+        }
+        return cls(first, moving)
+
+    @classmethod
+    def around(cls, origin: Point, directions: Sequence[Mapping[str, Tensor]]) -> "Subspace":
+        """`origin` plus multiples of the directions. The first coefficient is the origin's, 1."""
+        terms = {
+            name: [value, *(d[name] if name in d else torch.zeros_like(value) for d in directions)]
+            for name, value in origin.items()
+            if value.is_floating_point() and any(name in d and d[name].any() for d in directions)
+        }
+        return cls(origin, terms)
+
+    @torch.no_grad()
+    def write(self, tensors: Mapping[str, Tensor], coefficients: Sequence[float]) -> None:
+        """Set the moving tensors in place."""
+        nearest = max(range(len(coefficients)), key=lambda index: coefficients[index])
+        for name, terms in self.terms.items():
+            target = tensors[name]
+            if not target.is_floating_point():
+                target.copy_(terms[nearest])
+                continue
+            # Skipping zeros keeps an anchor exact even if another holds NaN.
+            target.copy_(terms[nearest]).mul_(coefficients[nearest])
+            for index, (coefficient, term) in enumerate(zip(coefficients, terms, strict=True)):
+                if coefficient and index != nearest:
+                    target.add_(term, alpha=coefficient)
+            if name.endswith("running_var"):
+                least = torch.stack(list(terms)).amin(0).nan_to_num().clamp(min=0)
+                target.clamp_(min=VARIANCE_FLOOR * least)
+
+    def at(self, coefficients: Sequence[float]) -> Point:
+        moving = {name: torch.empty_like(self.base[name]) for name in self.terms}
+        self.write(moving, [float(coefficient) for coefficient in coefficients])
+        return self.base | moving
+
+
+def inner(layout: Layout, origin: Point, first: Point, second: Point) -> float:
+    """(first − origin)·(second − origin) over the trainable parameters, a tensor at a time."""
+    total = 0.0
+    for name in layout.names:
+        products = (first[name] - origin[name]) * (second[name] - origin[name])
+        total += float(products.cpu().sum(dtype=torch.float64))
+    return total
+
+
+def distance(layout: Layout, first: Point, second: Point) -> float:
+    return float(inner(layout, first, second, second) ** 0.5)
+
+
+def norm(layout: Layout, point: Point) -> float:
+    return float(sum(float(point[name].norm()) ** 2 for name in layout.names) ** 0.5)

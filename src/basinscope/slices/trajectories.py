@@ -1,0 +1,118 @@
+"""The path of a run, on the plane that shows most of it."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from basinscope.core.fingerprints import fingerprint
+from basinscope.core.measurement import Array
+from basinscope.core.objective import Objective
+from basinscope.core.results import labelled
+from basinscope.core.weights import Point, Weights, distinct_names
+from basinscope.errors import BasinscopeError
+from basinscope.progress import track
+from basinscope.slices import grids
+from basinscope.slices.ordering import in_order
+from basinscope.slices.sampling import sample, sample_points
+from basinscope.slices.subspaces import Subspace
+
+_CHUNK_NUMBERS = 2**22
+
+
+def trajectory(
+    objective: Objective,
+    checkpoints: Iterable[Weights] | str | os.PathLike[str],
+    *,
+    points: int | Sequence[int] = 25,
+    margin: float = 0.2,
+) -> xr.Dataset:
+    """The loss on the plane through the last checkpoint that lies closest to the others.
+
+    Its axes are the two leading principal directions of the others minus the last, in absolute
+    distance (Li et al., 2018). `checkpoints` is a list, a folder or a pattern. The path is a
+    projection, so `checkpoint_loss` gives each one's true loss and `off_plane` its distance.
+    """
+    across, up = grids.counts(points)
+    ordered = in_order(checkpoints)
+    if len(ordered) < 3:
+        raise BasinscopeError(
+            f"A trajectory needs at least 3 checkpoints, and got {len(ordered)}. "
+            "Use line() for two."
+        )
+    names = distinct_names(ordered, map(str, count()))
+    last = objective.point(ordered[-1])
+    objective.require_finite(last, names[-1])
+    # On disk, so that memory does not grow with the number of checkpoints.
+    with tempfile.TemporaryFile(prefix="basinscope-") as file:
+        flat = objective.layout.flatten(last).cpu().numpy()
+        offsets = np.memmap(file, flat.dtype, "w+", shape=(len(ordered), flat.size))
+        digests = _write_offsets(objective, dict(zip(names, ordered, strict=True)), flat, offsets)
+        directions, path, off_plane, explained = _principal_plane(offsets)
+    truth = sample_points(objective, map(objective.point, ordered), len(ordered), "Checkpoints")
+    x = grids.covering(path[:, 0], across, margin)
+    # A straight run has no extent of its own along y.
+    heights = path[:, 1] if explained[1] > 1e-10 else np.ptp(x) * np.array([-0.1, 0.1])
+    y = grids.covering(heights, up, margin)
+    cell_x, cell_y = grids.mesh(x, y)
+    subspace = Subspace.around(last, [_as_point(objective, row) for row in directions])
+    cells = np.column_stack([np.ones_like(cell_x), cell_x, cell_y])
+    result = sample(objective, subspace, cells, "Trajectory").dataset(y=y, x=x)
+    result = result.assign_coords(checkpoint=names, component=[1, 2]).assign(
+        path_x=("checkpoint", path[:, 0]),
+        path_y=("checkpoint", path[:, 1]),
+        off_plane=("checkpoint", off_plane),
+        explained_variance=("component", explained),
+        **{f"checkpoint_{name}": ("checkpoint", values) for name, values in truth.scalars.items()},
+    )
+    result = labelled(result, "trajectory", objective, {}, {"points": points, "margin": margin})
+    return result.assign_attrs(weights=json.dumps(digests))
+
+
+def _write_offsets(
+    objective: Objective, checkpoints: dict[str, Weights], last: Any, offsets: Any
+) -> dict[str, str]:
+    digests = {}
+    for row, name in enumerate(track(checkpoints, "Reading checkpoints")):
+        point = objective.point(checkpoints[name])
+        offsets[row] = objective.layout.flatten(point).cpu().numpy() - last
+        if not np.isfinite(offsets[row]).all():
+            raise BasinscopeError(f"Checkpoint {name} holds NaN or infinity. Leave it out.")
+        digests[name] = fingerprint(point.values())
+    return digests
+
+
+def _principal_plane(offsets: Any) -> tuple[Array, Array, Array, Array]:
+    """The two directions, the rows' coordinates and distances, and the shares of variance."""
+    step = max(_CHUNK_NUMBERS // len(offsets), 1)
+    chunks = [slice(start, start + step) for start in range(0, offsets.shape[1], step)]
+    gram = np.zeros((len(offsets), len(offsets)))
+    for chunk in chunks:
+        part = np.asarray(offsets[:, chunk], dtype=np.float64)
+        gram += part @ part.T
+    if not gram.any() or offsets.shape[1] < 2:
+        raise BasinscopeError("The checkpoints do not differ in two trainable weights or more.")
+    variances, mixes = np.linalg.eigh(gram)
+    variances, mixes = variances[:-3:-1].clip(0), mixes[:, :-3:-1]
+    mixes = mixes * np.where(mixes[0] < 0, -1, 1)  # The run starts at positive coordinates.
+    directions = np.hstack([mixes.T @ offsets[:, chunk] for chunk in chunks])
+    if variances[1] <= 1e-10 * np.trace(gram):
+        directions[1], variances[1] = np.random.default_rng(0).standard_normal(offsets.shape[1]), 0
+    directions[0] /= np.linalg.norm(directions[0])
+    directions[1] -= (directions[0] @ directions[1]) * directions[0]
+    directions[1] /= np.linalg.norm(directions[1])
+    path = mixes * np.sqrt(variances)
+    path[-1] = 0
+    off_plane = np.sqrt((np.diag(gram) - np.square(path).sum(axis=1)).clip(0))
+    return directions, path, off_plane, variances / np.trace(gram)
+
+
+def _as_point(objective: Objective, direction: Array) -> Point:
+    vector = torch.from_numpy(direction).to(objective.layout.dtype).to(objective.device)
+    return objective.layout.unflatten(vector)

@@ -1,0 +1,23 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.cases import CASES
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+# The models are tiny, and the tests run in parallel processes.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]()

@@ -1,0 +1,65 @@
+"""The slow, obvious way to each number: plain PyTorch in float64, on all the data as one batch."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def _double(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def plain_model(case, state=None, batchnorm="keep"):
+    model = copy.deepcopy(case.model).double().eval()
+    if state is not None:
+        model.load_state_dict(state)
+    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    if batchnorm != "keep":
+        for norm in norms:
+            norm.reset_running_stats()
+            norm.momentum = None
+            norm.train()
+    if batchnorm == "recompute":
+        with torch.no_grad():
+            model(_double(case.inputs))
+        model.eval()
+    return model
+
+
+def _loss(case, model, batchnorm):
+    size = case.batch_size if batchnorm == "batch" else len(case.inputs)
+    outputs = torch.cat([model(part) for part in _double(case.inputs).split(size)])
+    loss = copy.deepcopy(case.loss).double() if isinstance(case.loss, nn.Module) else case.loss
+    penalty = case.options.get("penalty", lambda _: 0)
+    return loss(outputs, _double(case.targets)) + penalty(model)
+
+
+def plain_loss(case, state=None, batchnorm="keep"):
+    with torch.no_grad():
+        return float(_loss(case, plain_model(case, state, batchnorm), batchnorm))
+
+
+def _flat_gradient(value, parameters, **options):
+    parts = torch.autograd.grad(value, parameters, materialize_grads=True, **options)
+    return torch.cat([part.reshape(-1) for part in parts])
+
+
+def dense_hessian(case, state=None, batchnorm="keep"):
+    """Row by row, in the order of the trainable parameters."""
+    model = plain_model(case, state, batchnorm)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with sdpa_kernel(SDPBackend.MATH):
+        gradient = _flat_gradient(_loss(case, model, batchnorm), parameters, create_graph=True)
+    return torch.stack([_flat_gradient(entry, parameters, retain_graph=True) for entry in gradient])
+
+
+def mixed(states, coefficients):
+    """A linear combination of state dicts."""
+    return {
+        name: sum(c * state[name].double() for c, state in zip(coefficients, states, strict=True))
+        if value.is_floating_point()
+        else value
+        for name, value in states[0].items()
+    }
