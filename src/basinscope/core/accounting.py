@@ -57,7 +57,7 @@ def audit(replica: Replica, data: Frozen, mode: str, size: int, size_is_fixed: b
     """Work out the accounts with the replica where it stands, warning if the cut matters."""
     by_batch = mode == "batch" and bool(replica.norm_layers)
     with replica.running():
-        independent = data.divisible and _examples_are_independent(replica, data)
+        independent = data.divisible and _examples_are_independent(replica, data, size)
     if data.divisible and not independent and not by_batch and len(data.cut()) > 1:
         _warn("the model's result on an example depends on the rest of its batch")
     free = independent and not by_batch and not size_is_fixed
@@ -92,10 +92,10 @@ def _warn(cause: str) -> None:
     )
 
 
-def _examples_are_independent(replica: Replica, data: Frozen) -> bool:
+def _examples_are_independent(replica: Replica, data: Frozen, size: int) -> bool:
     """Whether a few examples give the same result together and in two halves."""
     block = max(data.blocks, key=lambda block: min(block.examples, 5))
-    batch = nested.take(block.content, slice(5))
+    batch = nested.take(block.content, slice(5 if size > 8 else 2))
     rows = count(batch)
     if rows < 2:
         return True

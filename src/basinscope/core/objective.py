@@ -86,7 +86,7 @@ class Objective:
         if self.held_out is not None:
             self._try_out(self.held_out, "held_out")
         self._evaluators: dict[tuple[Frozen, str], Evaluator] = {}
-        self._subsets: dict[tuple[Frozen, int], Frozen] = {}
+        self._subsets: dict[tuple[Frozen, int, int], Frozen] = {}
 
     def evaluate(self, weights: Weights = None) -> xr.Dataset:
         """`loss`, its standard error `loss_se` and, for classifiers, `accuracy` from 0 to 1."""
@@ -113,15 +113,23 @@ class Objective:
         return self.replica.task
 
     def variant(
-        self, *, batchnorm: str | None = None, examples: int | None = None, held_out: bool = True
+        self,
+        *,
+        batchnorm: str | None = None,
+        examples: int | None = None,
+        held_out: bool = True,
+        draw: int = 0,
     ) -> "Objective":
-        """The same function in another batch-norm mode, or on a seeded subset of the data."""
+        """The same function in another batch-norm mode, or on a seeded subset of the data.
+
+        Subsets with different `draw` are independent.
+        """
         other = copy.copy(self)
         other.batchnorm = one_of("batchnorm", batchnorm or self.batchnorm, MODES)
         other.held_out = self.held_out if held_out else None
         if examples is not None:
-            other.data = self._subset(self.data, whole_number("examples", examples))
-            other.held_out = other.held_out and self._subset(other.held_out, examples)
+            other.data = self._subset(self.data, whole_number("examples", examples), draw)
+            other.held_out = other.held_out and self._subset(other.held_out, examples, draw)
         return other
 
     def point(self, weights: Weights = None) -> Point:
@@ -230,13 +238,14 @@ class Objective:
             "examples": self.examples,
             **held_out,
             "batchnorm": self.batchnorm,
+            "batchnorm_layers": len(self.replica.norm_layers),
             "device": str(self.device),
         }
 
-    def _subset(self, data: Frozen, examples: int) -> Frozen:
-        if (data, examples) not in self._subsets:
-            self._subsets[data, examples] = data.subset(examples, self.seed)
-        return self._subsets[data, examples]
+    def _subset(self, data: Frozen, examples: int, draw: int) -> Frozen:
+        if (data, examples, draw) not in self._subsets:
+            self._subsets[data, examples, draw] = data.subset(examples, self.seed + draw)
+        return self._subsets[data, examples, draw]
 
     def _small_batch(self, examples: int) -> Any:
         accounts = self.evaluator().accounts

@@ -132,6 +132,8 @@ class Slots:
     def _renamed(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Take off or put on the prefix of a wrapper, whichever matches the most names."""
         state = {str(name).replace("_orig_mod.", ""): value for name, value in state.items()}
+        if state.keys() <= self.first_name.keys():
+            return state
         readings = (
             {add + k.removeprefix(strip): v for k, v in state.items() if k.startswith(strip)}
             for strip in (*_shared_prefixes(state), *_WRAPPERS)

@@ -1,0 +1,138 @@
+"""The findings with which a report opens."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import xarray as xr
+
+from basinscope.core.results import KIND, options_of
+from basinscope.findings import paths, points
+from basinscope.findings.finding import Finding
+from basinscope.findings.words import number, percent, with_error
+
+
+def findings_of(results: Sequence[xr.Dataset | xr.DataTree]) -> list[Finding]:
+    """Those that `inspect` and `compare` drew, and one for each other result that has one."""
+    return [finding for result in results for finding in _findings(result)]
+
+
+def _findings(result: xr.Dataset | xr.DataTree) -> Iterator[Finding]:
+    if isinstance(result, xr.Dataset):
+        reader = _READERS.get(str(result.attrs.get(KIND)))
+        if reader and (finding := reader(result)):
+            yield finding
+    elif stored := json.loads(result.attrs.get("summary", "{}")).get("findings"):
+        yield from (Finding(**fields) for fields in stored)
+    else:
+        yield from findings_of([result.to_dataset(), *result.children.values()])
+
+
+def _subject(result: xr.Dataset) -> str:
+    names = list(json.loads(result.attrs.get("weights", "{}")))
+    return " and ".join(names) if 0 < len(names) <= 2 else "these weights"
+
+
+def loss_finding(result: xr.Dataset) -> Finding:
+    def scores(prefix: str) -> str:
+        loss = with_error(result[f"{prefix}loss"], result.get(f"{prefix}loss_se", np.nan))
+        accuracy = result.get(f"{prefix}accuracy")
+        return loss if accuracy is None else f"{loss}, at {percent(accuracy)} accuracy"
+
+    held_out = f"On held-out data it is {scores('held_out_')}." if "held_out_loss" in result else ""
+    return Finding("Loss", f"The loss of {_subject(result)} is {scores('')}.", held_out)
+
+
+def _map(result: xr.Dataset) -> Finding | None:
+    loss = result["loss"].values if "loss" in result else np.array([])
+    finite = loss[np.isfinite(loss)]
+    if not finite.size:
+        return None
+    missing = loss.size - finite.size
+    return Finding(
+        "Surface",
+        f"On the slice through {_subject(result)}, the loss runs from {number(finite.min())} "
+        f"to {number(finite.max())}.",
+        f"{missing:,} of {loss.size:,} points have no finite loss. " * bool(missing)
+        + "A slice shows two directions of many, so it cannot show that a point is a minimum.",
+    )
+
+
+def _profile(result: xr.Dataset) -> Finding | None:
+    if not np.isfinite(result["width"]):
+        return None
+    bound = "" if result["width_resolved"] else "at least "
+    return Finding(
+        "Width",
+        f"The basin is {bound}{number(result['width'])} wide along the line to the initial point.",
+        f"Within that, the loss changes by less than {number(options_of(result).get('rise', 0.1))}. "
+        f"It is {percent(result['relative_width'])} of the weights' norm.",
+    )
+
+
+def _trajectory(result: xr.Dataset) -> Finding | None:
+    if "checkpoint_loss" not in result:
+        return None
+    first, last = result["checkpoint_loss"].values[[0, -1]]
+    return Finding(
+        "Trajectory",
+        f"Over {result.sizes['checkpoint']} checkpoints the loss goes from {number(first)} "
+        f"to {number(last)}.",
+        f"The plane shows {percent(result['explained_variance'].sum())} of their variance.",
+    )
+
+
+def _trace(result: xr.Dataset) -> Finding:
+    trace = with_error(result["trace"], result["trace_se"])
+    detail = "That is the sum of the curvatures in all directions."
+    return Finding("Curvature", f"The trace at {_subject(result)} is {trace}.", detail)
+
+
+def _spectrum(result: xr.Dataset) -> Finding:
+    values = result["eigenvalue"].values
+    return Finding(
+        "Curvature",
+        f"The eigenvalues at {_subject(result)} run from {number(values[-1])} to {number(values[0])}.",
+        f"{percent(result['index'])} are negative; the condition number is "
+        f"{number(result['condition'])}.",
+    )
+
+
+def _density(result: xr.Dataset) -> Finding:
+    low, high = result["min_eigenvalue"], result["max_eigenvalue"]
+    return Finding(
+        "Curvature",
+        f"The eigenvalues at {_subject(result)} run from about {number(low)} to {number(high)}.",
+        f"Between {percent(result['index_low'])} and {percent(result['index_high'])} are negative.",
+    )
+
+
+def _monitor(result: xr.Dataset) -> Finding | None:
+    known = np.isfinite(result["sharpness"]) & ~np.isnan(result["stability_limit"])
+    if not known.any():
+        return None
+    above = int((result["sharpness"] > result["stability_limit"]).sum())
+    return Finding(
+        "Stability",
+        f"Sharpness was above the stability limit at {above} of {int(known.sum())} checks.",
+        f"The limit is that of {options_of(result).get('optimizer', 'the optimizer')}. "
+        "Near or above it, the learning rate decides how sharp the network can become.",
+        "warning" if above else "good",
+    )
+
+
+_READERS: dict[str, Callable[[xr.Dataset], Finding | None]] = {
+    "evaluation": loss_finding,
+    "line": lambda result: paths.path_finding(result, _subject(result)),
+    "connect": lambda result: paths.path_finding(result, _subject(result)),
+    "functional_distance": lambda result: paths.distance_finding(result, _subject(result)),
+    "eigenvalues": lambda result: points.sharpness_finding(_subject(result), result),
+    "branches": points.branches_finding,
+    **dict.fromkeys(("surface", "plane", "bilinear", "barycentric"), _map),
+    "profile": _profile,
+    "trajectory": _trajectory,
+    "trace": _trace,
+    "spectrum": _spectrum,
+    "density": _density,
+    "monitor": _monitor,
+}

@@ -1,0 +1,87 @@
+"""The rules that turn numbers into verdicts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+SAME, DIFFERENT, UNDECIDED = "same", "different", "undecided"
+DESCENDING, SADDLE, FLAT = "still descending", "saddle", "flat"
+MINIMUM = "minimum, within tolerance"
+
+SAME_BASIN, SAME_AFTER_ALIGNMENT = "same basin", "same after alignment"
+JOINED, NO_PATH = "joined by a curve", "no path found"
+# From the closest relation to the most distant. A set of checkpoints gets its worst pair's.
+RELATIONS = (SAME_BASIN, SAME_AFTER_ALIGNMENT, JOINED, UNDECIDED, NO_PATH)
+
+SADDLE_RATIO = 0.01
+FLAT_RATIO = 1e-6
+
+
+def default_threshold(loss: float) -> float:
+    """The change in loss that counts as real."""
+    return max(0.02, 0.05 * abs(loss))
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """A path's barrier and its verdict, on the held-out data if there was some."""
+
+    verdict: str
+    value: float
+    se: float
+    low: float
+    high: float
+    threshold: float
+    held_out: bool
+
+
+def judge_path(path: xr.Dataset, threshold: float | None = None) -> Barrier:
+    """Same if the whole 95% interval lies below the threshold, different if it lies above."""
+    prefix = "held_out_" if "held_out_barrier" in path else ""
+    value, se, low, high = (
+        float(path.get(f"{prefix}barrier{part}", np.nan)) for part in ("", "_se", "_low", "_high")
+    )
+    loss = path[f"{prefix}loss"]
+    ends = loss.reindex({loss.dims[0]: [0, 1]}).values
+    if threshold is None:
+        threshold = default_threshold(float(ends.mean()))
+    if not np.isfinite(ends).all() or loss.size < 3:
+        verdict = UNDECIDED
+    elif not np.isfinite(value) or low > threshold:  # The first: it diverges on the way.
+        verdict = DIFFERENT
+    else:
+        verdict = SAME if high < threshold else UNDECIDED
+    return Barrier(verdict, value, se, low, high, threshold, bool(prefix))
+
+
+@dataclass(frozen=True)
+class Stationarity:
+    """What is known of one point."""
+
+    loss: float
+    drop: float  # The most that a line search down the gradient gains.
+    largest: float
+    smallest: float
+    smallest_error: float
+    threshold: float
+    saddle_ratio: float = SADDLE_RATIO
+    flat_ratio: float = FLAT_RATIO
+    # The curvature along the lowest eigenvector on other examples, if a subset was used.
+    smallest_elsewhere: float | None = None
+
+    @property
+    def saddle_limit(self) -> float:
+        return -self.saddle_ratio * max(abs(self.largest), abs(self.smallest))
+
+    @property
+    def verdict(self) -> str:
+        if self.drop > self.threshold:
+            return DESCENDING
+        if max(abs(self.largest), abs(self.smallest)) <= self.flat_ratio * abs(self.loss):
+            return FLAT
+        if self.smallest < self.saddle_limit:
+            elsewhere = self.smallest_elsewhere
+            return SADDLE if elsewhere is None or elsewhere < self.saddle_limit else UNDECIDED
+        # Lanczos approaches the lowest eigenvalue from above, so only this side needs its error.
+        return MINIMUM if self.smallest - self.smallest_error >= self.saddle_limit else UNDECIDED
