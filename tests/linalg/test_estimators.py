@@ -38,14 +38,14 @@ def test_block_traces(products):
     matrix = Dense(like_a_network(100))
     diagonal = matrix.matrix.diagonal().numpy()
     expected = [diagonal[:30].sum(), diagonal[30:].sum(), diagonal.sum()]
-    estimate = block_traces(matrix, [30, 70], products)
+    estimate = block_traces(matrix, [[slice(30)], [slice(30, 50), slice(50, 100)]], products)
     assert (np.abs(estimate.value - expected) <= 4 * estimate.se + 1e-9).all()
     assert estimate.products == products
 
 
 def test_deadlines_end_the_estimators_early():
     matrix, now = Chosen(bulk(500)), time.monotonic()
-    assert block_traces(matrix, [500], 100, deadline=now).products == 2
+    assert block_traces(matrix, [], 100, deadline=now).products == 2
     assert [len(rule.nodes) for rule in gauss_rules(matrix, 3, 50, deadline=now)] == [1, 1, 1]
 
 

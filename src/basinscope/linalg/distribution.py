@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -82,8 +83,10 @@ class Distribution:
         share = ((self.size - 1) * _PERCENTILE // 100 + 1) / self.size
         zero = zero_tol * self.scale
 
+        within = cache(self._within)
+
         def percentile(side: int) -> float:
-            return self._first_radius(lambda radius: self._within(radius)[side] >= share, zero)
+            return self._first_radius(lambda radius: within(radius)[side] >= share, zero)
 
         middle, largest, smallest = (percentile(side) for side in range(3))
         return Bounded(

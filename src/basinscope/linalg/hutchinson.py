@@ -11,7 +11,7 @@ from torch import Tensor
 
 from basinscope.linalg.symmetric import Symmetric, expired, multiply, signs, vectors_within
 
-_LARGEST_BLOCK = 16
+_LARGEST_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def hutch_plus_plus(
     (Meyer et al., 2021). The sketch shrinks to fit `memory`, down to none at all.
     """
     if matrix.size <= products:
-        return Estimate.exact(np.asarray(_diagonal(matrix).sum()), matrix.size)
+        return Estimate.exact(_numpy(_diagonal(matrix).sum()), matrix.size)
     generator = torch.Generator().manual_seed(seed)
     room = vectors_within(matrix, memory)
     rank = min(products // 5, room // 4)
@@ -60,7 +60,7 @@ def hutch_plus_plus(
         sketch = torch.linalg.qr(multiply(matrix, signs(matrix, rank, generator)).T).Q.T
         known = float(multiply(matrix, sketch).mul_(sketch).sum())
     samples = []
-    for count in _blocks(products - 2 * rank, room - rank, deadline):
+    for count in _batches(products - 2 * rank, room - rank, deadline):
         probes = signs(matrix, count, generator)
         probes.addmm_(probes @ sketch.T, sketch, alpha=-1)
         samples.append(_numpy(multiply(matrix, probes).mul_(probes).sum(1)))
@@ -70,34 +70,38 @@ def hutch_plus_plus(
 
 def block_traces(
     matrix: Symmetric,
-    sizes: Sequence[int],
+    blocks: Sequence[Sequence[slice]],
     products: int,
     *,
     memory: int = 1 << 30,
     deadline: float | None = None,
     seed: int = 0,
 ) -> Estimate:
-    """The trace of each consecutive diagonal block, and last that of the whole matrix.
+    """The trace of each diagonal block, given by its spans, and last that of the whole matrix.
 
     For z of independent signs, z ⊙ Az has the diagonal of A as its mean (Bekas et al., 2007),
     so one product serves every block.
     """
+
+    def totals(diagonals: Tensor) -> np.ndarray:
+        whole = [*blocks, [slice(None)]]
+        sums = [torch.stack([diagonals[:, s].sum(1) for s in spans]).sum(0) for spans in whole]
+        return _numpy(torch.stack(sums, dim=1))
+
     if matrix.size <= products:
-        traces = np.add.reduceat(_diagonal(matrix), np.cumsum([0, *sizes[:-1]]))
-        return Estimate.exact(np.append(traces, traces.sum()), matrix.size)
+        return Estimate.exact(totals(_diagonal(matrix)[None])[0], matrix.size)
     generator = torch.Generator().manual_seed(seed)
     samples = []
-    for count in _blocks(products, vectors_within(matrix, memory), deadline):
+    for count in _batches(products, vectors_within(matrix, memory), deadline):
         probes = signs(matrix, count, generator)
-        blocks = multiply(matrix, probes).mul_(probes).split(list(sizes), dim=1)
-        samples.append(_numpy(torch.stack([block.sum(1) for block in blocks], dim=1)))
+        samples.append(totals(multiply(matrix, probes).mul_(probes)))
     traces = np.concatenate(samples)
-    return Estimate.of(np.column_stack([traces, traces.sum(1)]), len(traces))
+    return Estimate.of(traces, len(traces))
 
 
-def _blocks(total: int, room: int, deadline: float | None) -> Iterator[int]:
-    """Sizes of the blocks of probes. A deadline ends them, once there are two to compare."""
-    largest = min(_LARGEST_BLOCK if deadline is None else 2, max(1, room // 3))
+def _batches(total: int, room: int, deadline: float | None) -> Iterator[int]:
+    """Sizes of the batches of probes. A deadline ends them, once there are two to compare."""
+    largest = min(_LARGEST_BATCH if deadline is None else 2, max(1, room // 3))
     done = 0
     while done < total and not (done >= 2 and expired(deadline)):
         count = min(largest, total - done)
@@ -105,9 +109,9 @@ def _blocks(total: int, room: int, deadline: float | None) -> Iterator[int]:
         done += count
 
 
-def _diagonal(matrix: Symmetric) -> np.ndarray:
+def _diagonal(matrix: Symmetric) -> Tensor:
     identity = torch.eye(matrix.size, dtype=matrix.dtype, device=matrix.device)
-    return _numpy(multiply(matrix, identity).diagonal())
+    return multiply(matrix, identity).diagonal()
 
 
 def _numpy(values: Tensor) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""The Hessian and Gauss-Newton operators, and measurements on them."""

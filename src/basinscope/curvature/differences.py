@@ -1,0 +1,45 @@
+"""The step of a finite difference, found by trying: no formula knows a model's kinks and casts."""
+
+import math
+import warnings
+
+import torch
+
+from basinscope.curvature.terms import Parts, Summand, build_term
+from basinscope.errors import BasinscopeWarning
+
+_RELATIVE_STEPS = (1e-9, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2)
+_GOOD_ENOUGH = 1e-6
+_DOUBTFUL = 1e-2
+
+
+def choose_step(summand: Summand, parameters: Parts) -> float:
+    """The distance at which a product changes least when that distance is tripled."""
+    generator = torch.Generator().manual_seed(0)
+    direction = {n: torch.randn(p.shape, generator=generator).to(p) for n, p in parameters.items()}
+    scale = 1 + _length(parameters)
+    changes: dict[float, float] = {}
+    for step in (scale * relative for relative in _RELATIVE_STEPS):
+        near, far = (
+            build_term(summand, parameters, h).multiply(direction) for h in (step, 3 * step)
+        )
+        # A step that rounding swallows gives zero twice, which is no agreement.
+        if _length(far) > 0:
+            changes[step] = _length({n: near[n] - far[n] for n in near if n in far}) / _length(far)
+            if changes[step] < _GOOD_ENOUGH:
+                break
+    if not changes:
+        return scale * 1e-5
+    best = min(changes, key=changes.__getitem__)
+    if changes[best] > _DOUBTFUL:
+        warnings.warn(
+            f"Finite differences are only good to about {changes[best]:.0%} here: the model has "
+            "kinks or rounds coarsely. Run all of it in float64 if you can.",
+            BasinscopeWarning,
+            stacklevel=2,
+        )
+    return best
+
+
+def _length(parts: Parts) -> float:
+    return math.hypot(*(float(part.detach().norm()) for part in parts.values()))

@@ -1,0 +1,59 @@
+"""The extreme eigenvalues at each point of a grid."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from basinscope.core.objective import Objective
+from basinscope.core.weights import Point
+from basinscope.curvature.extremes import eigenpairs
+from basinscope.curvature.operators import MatrixOptions, hessian
+from basinscope.linalg.lanczos import Goal
+from basinscope.linalg.symmetric import NotFiniteError
+from basinscope.progress import track
+
+
+class EigenvalueMap(NamedTuple):
+    """Arrays of the grid's shape. The eigenvalues are NaN where the point diverged."""
+
+    min_eigenvalue: np.ndarray
+    max_eigenvalue: np.ndarray
+    converged: np.ndarray
+    products: np.ndarray
+
+
+def eigenvalue_map(
+    objective: Objective,
+    point_at: Callable[[tuple[int, int]], Point],
+    shape: tuple[int, int],
+    *,
+    tol: float = 1e-2,
+    floor: float = 0.1,
+    max_products: int = 100,
+    **matrix: Unpack[MatrixOptions],
+) -> EigenvalueMap:
+    """Both ends of the spectrum at `point_at((row, column))`, for a grid of `shape`.
+
+    The grid is walked back and forth, so that each point starts from a neighbour's eigenvectors.
+    """
+    goal = Goal(1, "both", tol, floor)
+    found = EigenvalueMap(
+        np.full(shape, np.nan), np.full(shape, np.nan), np.zeros(shape, bool), np.zeros(shape, int)
+    )
+    columns = range(shape[1])
+    walk = [(row, column) for row in range(shape[0]) for column in columns[:: (-1) ** row]]
+    operator = hessian(objective, point_at(walk[0]), **matrix)
+    start = None
+    for visit, cell in enumerate(track(walk, "Eigenvalue map")):
+        operator.move_to(point_at(cell))
+        try:
+            pairs = eigenpairs(
+                operator, goal, start=start, max_products=max_products, seed=objective.seed + visit
+            )
+        except NotFiniteError:
+            continue
+        found.max_eigenvalue[cell], found.min_eigenvalue[cell] = pairs.values
+        found.converged[cell], found.products[cell] = pairs.converged, pairs.products
+        start = pairs.vectors
+    return found

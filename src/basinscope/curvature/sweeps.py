@@ -1,0 +1,226 @@
+"""Passes over the data that add up the terms' products, keeping the graphs that fit."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from basinscope.core.accounting import Piece
+from basinscope.core.batches import count
+from basinscope.core.local import Local
+from basinscope.core.memory import available_bytes
+from basinscope.core.objective import Objective
+from basinscope.core.weights import Point
+from basinscope.curvature.custom_functions import check_custom_functions, custom_nodes
+from basinscope.curvature.differences import choose_step
+from basinscope.curvature.differentiable import twice_differentiable
+from basinscope.curvature.terms import Parts, Summand, Term, build_term
+from basinscope.linalg.symmetric import NotFiniteError
+
+# A CPU is fastest on graphs that stay near its caches: for ResNet-20, some 32 images.
+_CPU_GRAPH_BYTES = 128 * 2**20
+_VECTORISED_BYTES = 32 * 2**20
+
+
+class Sweeps:
+    """The objective's curvature at one point, with respect to the parameters `names`."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        local: Local,
+        names: Sequence[str],
+        *,
+        gauss_newton: bool,
+        by_differences: bool,
+        memory: int,
+        batch_size: int | None,
+    ) -> None:
+        self.objective, self.local, self.memory = objective, local, memory
+        self.parameters = {name: local.parameters[name] for name in names}
+        self.gauss_newton, self.by_differences = gauss_newton, by_differences
+        self._batch_size = batch_size
+        self._summands: list[Summand] = []
+        self._step: float | None = None
+        self._checked: set[str] = set()
+        self._can_vectorise: bool | None = False if by_differences else None
+        for layer in local.module.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                layer.sparse = False
+        self.release()
+
+    def release(self) -> None:
+        """Forget all that was computed at this point."""
+        self._kept: dict[int, Term] = {}
+        self._sizes: dict[int, int] = {}
+        self._first_order: tuple[float, Parts] | None = None
+
+    def move_to(self, point: Point) -> None:
+        self.release()
+        self.local.load(point)
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(self._sizes[index] for index in self._kept)
+
+    def first_order(self) -> tuple[float, Parts]:
+        """The loss and its gradient, which the first pass at a point gives on the way."""
+        if self._first_order is None:
+            self.add_products({}, {})
+        assert self._first_order is not None
+        return self._first_order
+
+    def add_products(self, directions: Parts, totals: Parts) -> None:
+        """Add to `totals` the products with `directions`, both stacked along a first axis."""
+        first = self._first_order is None
+        loss, gradient = 0.0, {}
+        with twice_differentiable(self.local.module, self.objective.device), self.local.running():
+            if first:
+                gradient = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
+            for index, summand in enumerate(self._plan()):
+                term = self._kept.get(index)
+                if term is None and first:
+                    term = self._first_term(index, summand)
+                elif term is None:
+                    term = build_term(summand, self.parameters, self._step)
+                if first:
+                    loss += float(term.value.detach())
+                    _add(gradient, term.gradient)
+                if directions:
+                    self._multiply(term, self._sizes[index], directions, totals)
+                del term  # Or two graphs would be alive at once.
+        if first:
+            self._first_order = loss, gradient
+
+    def _plan(self) -> list[Summand]:
+        if not self._summands:
+            summands = [self._summand(piece) for piece in self.local.pieces(self._choose_size())]
+            if self.objective.task.penalty is not None:
+                summands.append(Summand(self.local.penalty))
+            if self.by_differences:
+                self._step = choose_step(summands[0], self.parameters)
+            self._summands = summands
+        return self._summands
+
+    def _summand(self, piece: Piece) -> Summand:
+        local = self.local
+
+        # Each forward pass is seeded anew, so a graph that is built again is the same graph.
+        def loss() -> Tensor:
+            with local.running():
+                return local.loss(piece)
+
+        def split() -> Any:
+            with local.running():
+                output, target = local.forward(piece.batch)
+            return output, partial(local.output_loss, target=target, piece=piece)
+
+        return Summand(loss, split if self.gauss_newton else None)
+
+    def _choose_size(self) -> int | None:
+        """From the graph of two examples; not by timing, so that results repeat exactly."""
+        if self._batch_size is not None:
+            return self._batch_size
+        probe = self.local.pieces(2)[0]
+        if count(probe.batch) > 3:
+            return None  # The cut is not ours to choose.
+        # First derivatives alone are enough to size the graph of a term by differences.
+        _, saved = self._measured(self._summand(probe), 1.0 if self.by_differences else None)
+        device = self.objective.device
+        target = _CPU_GRAPH_BYTES if device.type == "cpu" else available_bytes(device) // 8
+        # Each piece also costs some passes over the weights, which a large model must spread.
+        target = min(max(target, 2 * _bytes(self.parameters)), available_bytes(device) // 4)
+        return 2 ** int(math.log2(max(1, target * count(probe.batch) // max(saved, 1))))
+
+    def _first_term(self, index: int, summand: Summand) -> Term:
+        term, saved = self._measured(summand, self._step)
+        if not term.value.isfinite():
+            raise NotFiniteError(
+                f"The loss is {float(term.value.detach())} at these weights, so it has no "
+                "curvature. Check the data, or use a checkpoint from before training diverged."
+            )
+        unchecked = {node.name() for node in custom_nodes(*term.roots)} - self._checked
+        if unchecked:
+            check_custom_functions(summand.loss, list(self.parameters.values()))
+            self._checked |= unchecked
+        self._sizes[index] = saved + _bytes(term.gradient)
+        if self.kept_bytes + self._sizes[index] <= self.memory:
+            self._kept[index] = term
+        return term
+
+    def _measured(self, summand: Summand, step: float | None) -> tuple[Term, int]:
+        """A term, and the bytes that its graph holds besides the weights."""
+        try:
+            with _saved_storages() as storages:
+                term = build_term(summand, self.parameters, step)
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):
+                raise
+            # A model that calls torch.func forbids the hooks, so assume a graph of the usual size.
+            return build_term(summand, self.parameters, step), _CPU_GRAPH_BYTES
+        weights = {p.untyped_storage().data_ptr() for p in self.local.module.parameters()}
+        return term, sum(size for address, size in storages.items() if address not in weights)
+
+    def _multiply(self, term: Term, size: int, directions: Parts, totals: Parts) -> None:
+        rows = len(next(iter(directions.values())))
+        together = min(rows, _VECTORISED_BYTES // max(size, 1))
+        if together >= 4 and self._can_vectorise is None:
+            self._can_vectorise = _vectorises(term, _rows(directions, slice(2)))
+        if together >= 4 and self._can_vectorise:
+            try:
+                _add(totals, _vectorised(term, directions, together))
+                return
+            except RuntimeError:
+                self._can_vectorise = False
+        for row in range(rows):
+            _add(_rows(totals, row), term.multiply(_rows(directions, row)))
+
+
+def _vectorised(term: Term, directions: Parts, together: int) -> Parts:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        return torch.vmap(term.multiply, chunk_size=together)(dict(directions))
+
+
+def _vectorises(term: Term, directions: Parts) -> bool:
+    """Whether `torch.vmap` runs on this model, and agrees with the plain loop."""
+    try:
+        found = _rows(_vectorised(term, directions, 2), 1)
+    except Exception:  # The model's own backward functions may raise anything.
+        return False
+    expected = term.multiply(_rows(directions, 1))
+    scale = max((float(part.abs().max()) for part in expected.values() if part.numel()), default=0)
+    return all(torch.allclose(found[name], expected[name], atol=1e-4 * scale) for name in expected)
+
+
+@contextmanager
+def _saved_storages() -> Iterator[dict[int, int]]:
+    storages: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and not tensor._is_zerotensor():
+            storage = tensor.untyped_storage()
+            storages[storage.data_ptr()] = storage.nbytes()
+        # The tensor itself would make a cycle with its node, and never be freed.
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield storages
+
+
+def _rows(parts: Parts, index: int | slice) -> Parts:
+    return {name: part[index] for name, part in parts.items()}
+
+
+def _add(totals: Parts, parts: Parts) -> None:
+    for name, part in parts.items():
+        totals[name].add_(part.detach())
+
+
+def _bytes(parts: Parts) -> int:
+    return sum(part.numel() * part.element_size() for part in parts.values())

@@ -1,0 +1,160 @@
+"""The curvature of one term of the objective: a piece of the data, or the penalty."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from basinscope.curvature.differentiable import gradient_of, pull_back, shifted
+from basinscope.linalg.symmetric import norm
+
+Parts = Mapping[str, Tensor]
+Split = Callable[[], tuple[Any, Callable[[Any], Tensor]]]
+
+
+@dataclass(frozen=True)
+class Summand:
+    """A term as `loss()`; for Gauss-Newton, `split()` gives the outputs and the loss of those."""
+
+    loss: Callable[[], Tensor]
+    split: Split | None = None
+
+
+class Term(Protocol):
+    """A summand at the present weights. Parts that are zero are left out of the mappings."""
+
+    value: Tensor
+    gradient: Parts
+    # The tensors whose graphs a product differentiates twice.
+    roots: Sequence[Tensor]
+
+    def multiply(self, direction: Parts) -> Parts:
+        """The product with the diagonal block of the parameters that `direction` names."""
+
+
+def build_term(summand: Summand, parameters: Parts, step: float | None) -> Term:
+    """By autograd, or by central differences over the distance `step`."""
+    if summand.split is None:
+        if step is None:
+            return _Hessian(summand.loss, parameters)
+        return _HessianByDifferences(summand.loss, parameters, step)
+    if step is None:
+        return _GaussNewton(summand.split, parameters)
+    return _GaussNewtonByDifferences(summand.split, parameters, step)
+
+
+class _Hessian:
+    """Hv = ∇(∇L·v), by a second backward pass through the gradient's graph."""
+
+    def __init__(self, loss: Callable[[], Tensor], parameters: Parts) -> None:
+        self.parameters = parameters
+        self.value = loss()
+        self.roots: Sequence[Tensor] = [self.value]
+        self.gradient = _gradient(self.value, parameters, create_graph=True)
+
+    def multiply(self, direction: Parts) -> Parts:
+        gradients = [self.gradient.get(name) for name in direction]
+        return _pull(gradients, list(direction.values()), _among(self.parameters, direction))
+
+
+class _Outputs:
+    """A forward pass: the outputs that the loss reads, and its slope along each."""
+
+    def __init__(self, split: Split, *, create_graph: bool = False) -> None:
+        output, output_loss = split()
+        leaves, structure = pytree.tree_flatten(output)
+        values = {i: leaf for i, leaf in enumerate(leaves) if getattr(leaf, "requires_grad", False)}
+        free = {i: value.detach().requires_grad_() for i, value in values.items()}
+        # Clones, since a loss may change its input in place.
+        leaves = [free[i].clone() if i in free else leaf for i, leaf in enumerate(leaves)]
+        self.loss = output_loss(pytree.tree_unflatten(leaves, structure))
+        slopes = gradient_of(self.loss, list(free.values()), create_graph=create_graph)
+        read = {i: slope for i, slope in zip(free, slopes, strict=True) if slope is not None}
+        self.values = [values[i] for i in read]
+        self.free = [free[i] for i in read]
+        self.slopes = list(read.values())
+
+
+class _GaussNewton:
+    """Gv = Jᵀ(∇²ℓ)Jv. Jv is the derivative of v·Jᵀu with respect to u, so one graph serves all."""
+
+    def __init__(self, split: Split, parameters: Parts) -> None:
+        self.parameters = parameters
+        self.outputs = outputs = _Outputs(split, create_graph=True)
+        self.value = outputs.loss
+        self.roots: Sequence[Tensor] = [self.value, *outputs.values]
+        self.cotangents = [slope.detach().requires_grad_() for slope in outputs.slopes]
+        self.gradient = _pull(outputs.values, self.cotangents, parameters, create_graph=True)
+
+    def multiply(self, direction: Parts) -> Parts:
+        gradients = [self.gradient.get(name) for name in direction]
+        pushed = pull_back(gradients, list(direction.values()), self.cotangents)
+        curved = pull_back(self.outputs.slopes, pushed, self.outputs.free)
+        return _pull(self.outputs.values, curved, _among(self.parameters, direction))
+
+
+class _HessianByDifferences:
+    """Hv ≈ [∇L(θ + hv) − ∇L(θ − hv)] / 2h."""
+
+    roots: Sequence[Tensor] = ()
+
+    def __init__(self, loss: Callable[[], Tensor], parameters: Parts, step: float) -> None:
+        self.loss, self.parameters, self.step = loss, parameters, step
+        value = loss()
+        self.value, self.gradient = value.detach(), _gradient(value, parameters)
+
+    def multiply(self, direction: Parts) -> Parts:
+        moved = _among(self.parameters, direction)
+        return _slope(lambda: _gradient(self.loss(), moved), moved, direction, self.step)
+
+
+class _GaussNewtonByDifferences:
+    """(∇²ℓ)Jv is the change along v of the loss's slope at the outputs."""
+
+    roots: Sequence[Tensor] = ()
+
+    def __init__(self, split: Split, parameters: Parts, step: float) -> None:
+        self.split, self.parameters, self.step = split, parameters, step
+        self.outputs = _Outputs(split)
+        self.value = self.outputs.loss
+        self.gradient = _pull(self.outputs.values, self.outputs.slopes, parameters)
+
+    def multiply(self, direction: Parts) -> Parts:
+        moved = _among(self.parameters, direction)
+
+        def slopes() -> Parts:
+            return {str(i): slope for i, slope in enumerate(_Outputs(self.split).slopes)}
+
+        curved = _slope(slopes, moved, direction, self.step)
+        return _pull(self.outputs.values, list(curved.values()), moved)
+
+
+def _slope(function: Callable[[], Parts], moved: Parts, direction: Parts, step: float) -> Parts:
+    step /= math.hypot(*(norm(part.flatten()) for part in direction.values())) or 1.0
+    with shifted(list(moved.values()), list(direction.values()), step):
+        ahead = function()
+    with shifted(list(moved.values()), list(direction.values()), -step):
+        behind = function()
+    return {name: (ahead[name] - behind[name]) / (2 * step) for name in ahead if name in behind}
+
+
+def _among(parameters: Parts, direction: Parts) -> Parts:
+    return {name: parameters[name] for name in direction}
+
+
+def _gradient(loss: Tensor, inputs: Parts, *, create_graph: bool = False) -> Parts:
+    return _pull([loss], [loss.new_ones(loss.shape)], inputs, create_graph=create_graph)
+
+
+def _pull(
+    outputs: Sequence[Tensor | None],
+    cotangents: Sequence[Tensor | None],
+    inputs: Parts,
+    *,
+    create_graph: bool = False,
+) -> Parts:
+    found = pull_back(outputs, cotangents, list(inputs.values()), create_graph=create_graph)
+    return {name: part for name, part in zip(inputs, found, strict=True) if part is not None}
