@@ -23,7 +23,7 @@ BATCH_SIZE = 64
 PEAK_RATES = {"sgd": 0.1, "adam": 0.005}
 
 
-def objective(examples: int = 2048) -> "bs.Objective":
+def objective(examples: int = 2048) -> bs.Objective:
     """The loss on the first training images, with as many test images held out."""
     return bs.Objective(
         initialise(bs.models.resnet, seed=0),

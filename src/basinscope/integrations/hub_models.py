@@ -205,7 +205,8 @@ def _loading(name: str) -> Iterator[Any]:
     except BasinscopeError:
         raise
     except Exception as error:
-        raise BasinscopeError(f"Cannot load {name}: {_cause(error)}") from error
+        where = "" if Path(name).is_dir() else " from the hub (there is no folder of that name)"
+        raise BasinscopeError(f"Cannot load {name}{where}: {_cause(error)}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
 

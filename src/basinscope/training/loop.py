@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from basinscope.core.checks import whole_number
+from basinscope.core.devices import seeded
 from basinscope.errors import BasinscopeError
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -36,8 +38,7 @@ class History:
 
 def initialise(build: Callable[[], nn.Module], seed: int) -> nn.Module:
     """The model that `build` makes under `seed`. The global random state stays as it was."""
-    _check_at_least(0, seed=seed)
-    with _seeded(seed, torch.get_default_device()):
+    with seeded(whole_number("seed", seed, least=0), torch.get_default_device()):
         return build()
 
 
@@ -69,9 +70,9 @@ def train(
     Images pass through convolutions in channels-last order, which is faster. Turn
     `channels_last` off for a model that calls `view` on its feature maps.
     """
-    _check_at_least(0, order_seed=order_seed, start_epoch=start_epoch)
-    _check_at_least(start_epoch, epochs=epochs)
-    _check_at_least(1, batch_size=batch_size)
+    whole_number("order_seed", order_seed, least=0)
+    whole_number("epochs", epochs, least=whole_number("start_epoch", start_epoch, least=0))
+    whole_number("batch_size", batch_size)
     _check_data(data)
     device = next(model.parameters()).device
     channels_last &= data[0].ndim == 4 and any(isinstance(m, nn.Conv2d) for m in model.modules())
@@ -101,7 +102,7 @@ def train(
         return torch.as_tensor(value)
 
     for epoch in range(start_epoch, epochs):
-        with _seeded(_epoch_seed(order_seed, epoch), device), _training_mode(model):
+        with seeded(_epoch_seed(order_seed, epoch), device), _training_mode(model):
             mean_loss = _mean_over(_shuffled_batches(len(data[0]), batch_size), step)
         if not (np.isfinite(mean_loss) and all(p.isfinite().all() for p in model.parameters())):
             history.diverged = True
@@ -144,18 +145,6 @@ def _epoch_seed(order_seed: int, epoch: int) -> int:
 
 
 @contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the CPU and `device` for a while. `torch.manual_seed` would touch every accelerator."""
-    accelerators = [] if device.type in ("cpu", "meta") else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cpu"):
-        torch.default_generator.manual_seed(int(seed))
-        for accelerator in accelerators:
-            state = torch.Generator(accelerator).manual_seed(int(seed)).get_state()
-            torch.get_device_module(accelerator).set_rng_state(state, accelerator)
-        yield
-
-
-@contextmanager
 def _training_mode(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.train()
@@ -164,12 +153,6 @@ def _training_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
-
-
-def _check_at_least(lowest: int, **values: int) -> None:
-    for name, value in values.items():
-        if not isinstance(value, int | np.integer) or value < lowest:
-            raise BasinscopeError(f"{name} is {value!r}; give a whole number, {lowest} or more.")
 
 
 def _check_data(data: tuple[Tensor, Tensor]) -> None:
