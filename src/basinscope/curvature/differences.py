@@ -5,6 +5,7 @@ import warnings
 
 import torch
 
+from basinscope.curvature.differentiable import shifted
 from basinscope.curvature.terms import Parts, Summand, build_term
 from basinscope.errors import BasinscopeWarning
 
@@ -26,6 +27,7 @@ def choose_step(summand: Summand, parameters: Parts) -> float:
         # A step that rounding swallows gives zero twice, which is no agreement.
         if _length(far) > 0:
             changes[step] = _length({n: near[n] - far[n] for n in near if n in far}) / _length(far)
+            changes[step] += _slope_error(summand, parameters, step)
             if changes[step] < _GOOD_ENOUGH:
                 break
     if not changes:
@@ -39,6 +41,23 @@ def choose_step(summand: Summand, parameters: Parts) -> float:
             stacklevel=2,
         )
     return best
+
+
+def _slope_error(summand: Summand, parameters: Parts, step: float) -> float:
+    """How far the loss's fall along its gradient is from that gradient, beyond its own rounding.
+
+    A layer that rounds to fewer digits ignores a small step entirely, at any multiple of it.
+    """
+    term = build_term(Summand(summand.loss), parameters, step)
+    slope = _length(term.gradient)
+    if not slope:
+        return 0.0
+    moved, losses = [parameters[name] for name in term.gradient], []
+    for sign in (1, -1):
+        with shifted(moved, list(term.gradient.values()), sign * step / slope):
+            losses.append(float(summand.loss().detach()))
+    noise = 10 * torch.finfo(term.value.dtype).eps * abs(losses[0]) / step
+    return max(0.0, abs((losses[0] - losses[1]) / (2 * step) - slope) - noise) / slope
 
 
 def _length(parts: Parts) -> float:

@@ -232,6 +232,11 @@ class Curvature:
         """√D·H·√D, on the same kept graphs. Its `rule` holds the optimizer's stability limit."""
         if not isinstance(source, Preconditioner):
             source = Preconditioner(source, self.objective.model)
+        if not source.is_known:
+            raise BasinscopeError(
+                f"The optimizer {source.rule.name} is not one whose steps we can model. "
+                "preconditioner takes Adam, AdamW, RMSprop or SGD."
+            )
         other, roots = copy.copy(self), source.roots()
         other.rule = source.rule
         other._roots = {

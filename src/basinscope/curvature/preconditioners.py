@@ -45,6 +45,7 @@ class Preconditioner:
             self._groups = _saved_groups(_state_dict(source), model)
         rules = [group.rule for group in self._groups if group.states]
         self.rule = min(rules, key=lambda rule: rule.limit)
+        self.is_known = not math.isnan(self.rule.threshold)
         if isinstance(source, Optimizer) and not _is_standard(source):
             self.rule = replace(self.rule, name=type(source).__name__, threshold=math.nan)
 

@@ -39,7 +39,7 @@ def select(model: nn.Module, names: Sequence[str], selection: Selection) -> list
             )
             raise BasinscopeError(
                 f"{shown} picks no trainable parameter of the model. Use the name of a module or "
-                f"a parameter, or a pattern such as '*.bias'. The first are: {', '.join(names[:6])}."
+                f"a parameter, or a pattern like '*.bias'. The first are: {', '.join(names[:6])}."
             )
         chosen |= found
     if not chosen:

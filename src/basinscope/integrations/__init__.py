@@ -1,0 +1,1 @@
+"""Basinscope inside training loops, and models from the hub."""

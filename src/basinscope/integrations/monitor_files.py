@@ -1,0 +1,78 @@
+"""A monitor's folder: its record, and a bounded number of checkpoints."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import xarray as xr
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from basinscope.errors import BasinscopeError, brief
+from basinscope.formats.atomic import replacing
+from basinscope.formats.results import load, save
+
+_CHECKPOINT = re.compile(r"step-(\d{9})\.safetensors")
+
+
+class MonitorFiles:
+    """`out`/monitor.nc and `out`/checkpoints; or, if `out` is a .nc file, that and a folder."""
+
+    def __init__(self, out: Path, most: int) -> None:
+        named = out.suffix == ".nc"
+        self.record = out if named else out / "monitor.nc"
+        self.folder = out.with_name(f"{out.stem}-checkpoints") if named else out / "checkpoints"
+        self.most = most
+        self.kept: dict[int, Path] = {}
+        self._superseded: set[Path] = set()
+
+    def earlier_records(self, start_step: int, *, overwrite: bool) -> dict[int, dict[str, float]]:
+        """What a resumed run recorded before `start_step`. A new run must not find anything."""
+        files = sorted(self.folder.glob("step-*"))
+        found = {int(m[1]): path for path in files if (m := _CHECKPOINT.fullmatch(path.name))}
+        if not start_step and not overwrite and (found or self.record.exists()):
+            raise BasinscopeError(
+                f"{self.record.parent} already holds a monitor's files. Choose another out, pass "
+                "overwrite=True to replace them, or give start_step to continue that run."
+            )
+        self.kept = {step: path for step, path in found.items() if step < start_step}
+        self._superseded = set(found.values()) - set(self.kept.values())
+        if not start_step or not self.record.exists():
+            return {}
+        earlier = load(self.record)
+        if not isinstance(earlier, xr.Dataset) or earlier.attrs.get("kind") != "monitor":
+            raise BasinscopeError(f"{self.record} is not a monitor's record. Choose another out.")
+        rows = earlier.to_dataframe().to_dict("index")
+        return {int(step): row for step, row in rows.items() if step < start_step}
+
+    def first_checkpoint(self) -> Path | None:
+        return next(iter(self.kept.values()), None)
+
+    def write(self, result: xr.Dataset, step: int, state: Mapping[str, Tensor]) -> None:
+        save(result, self.record)
+        if self.most:
+            self.kept[step] = self._write_checkpoint(step, state)
+            self._thin()
+        for path in self._superseded - set(self.kept.values()):
+            path.unlink(missing_ok=True)
+        self._superseded.clear()
+
+    def _write_checkpoint(self, step: int, state: Mapping[str, Tensor]) -> Path:
+        path = self.folder / f"step-{step:09d}.safetensors"
+        # Copies, since the format refuses tied tensors.
+        tensors = {name: value.to("cpu", copy=True).contiguous() for name, value in state.items()}
+        with replacing(path) as temporary:
+            try:
+                save_file(tensors, temporary)
+            except SafetensorError as error:
+                raise BasinscopeError(f"Cannot write {path}. {brief(error)}") from error
+        return path
+
+    def _thin(self) -> None:
+        """Drop whichever leaves the smallest gap, so that the rest stay spread over the run."""
+        while len(self.kept) > self.most:
+            steps = list(self.kept)
+            inner = range(1, len(steps) - 1)
+            place = min(inner, key=lambda i: steps[i + 1] - steps[i - 1], default=0)
+            self._superseded.add(self.kept.pop(steps[place]))

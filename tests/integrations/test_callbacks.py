@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import torch
+
+import basinscope as bs
+from tests.cases import CASES
+
+
+def same_weights(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_lightning(precision, tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from basinscope.integrations.lightning_callback import MonitorCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, inputs):
+            return self.model(inputs)
+
+        def training_step(self, batch):
+            return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def fit(watch, epochs, resume=None):
+        case = CASES["mlp"]()
+        case.model = Module(case.model)
+        callbacks = [MonitorCallback(case.objective(), every=2, out=tmp_path)] if watch else []
+        torch.manual_seed(0)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=epochs,
+            precision=precision,
+            accumulate_grad_batches=2,
+            callbacks=callbacks[:],
+            logger=lightning.pytorch.loggers.CSVLogger(tmp_path, version=f"{watch}-{epochs}"),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(case.model, case.loader(), ckpt_path=resume)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return case
+
+    case = fit(True, 2)
+    same_weights(case.model, fit(False, 2).model)
+    result = bs.load(tmp_path / "monitor.nc")
+    assert result.step.values.tolist() == [0, 2, 4]
+    top = float(bs.spectrum(case.objective()).eigenvalue[0])
+    assert result.sharpness[-1] == pytest.approx(top, rel=1e-2)
+    np.testing.assert_allclose(result.stability_limit, 20)
+    assert "basinscope/sharpness" in (tmp_path / "lightning_logs/True-2/metrics.csv").read_text()
+
+    fit(True, 3, resume=tmp_path / "last.ckpt")
+    assert bs.load(tmp_path / "monitor.nc").step.values.tolist() == [0, 2, 4, 6]
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing` is deprecated")
+@pytest.mark.parametrize("extras", [{}, {"bf16": True, "gradient_checkpointing": True}])
+def test_transformers_trainer(extras, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from basinscope.integrations.transformers_callback import MonitorCallback
+
+    tokens = torch.randint(11, (16, 6), generator=torch.Generator().manual_seed(0))
+    batches = [{"input_ids": tokens, "labels": tokens}]
+
+    def fit(watch):
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(
+            vocab_size=11, n_positions=6, n_embd=4, n_layer=1, n_head=2, use_cache=False
+        )
+        model = transformers.GPT2LMHeadModel(config)
+        objective = bs.Objective(model, None, batches)
+        callback = MonitorCallback(objective, every=2, out=tmp_path / "monitor")
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=5,
+            per_device_train_batch_size=4,
+            gradient_accumulation_steps=2,
+            learning_rate=1e-2,
+            lr_scheduler_type="constant",
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            use_cpu=True,
+            **extras,
+        )
+        rows = [{"input_ids": row, "labels": row} for row in tokens]
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=rows, callbacks=[callback] if watch else []
+        )
+        trainer.train()
+        return trainer, objective
+
+    trainer, objective = fit(True)
+    same_weights(trainer.model, fit(False)[0].model)
+    result = bs.load(tmp_path / "monitor" / "monitor.nc")
+    assert result.step.values.tolist() == [0, 2, 4, 5]
+    saved = trainer.optimizer.state_dict()
+    top = float(bs.eigenvalues(objective, preconditioner=saved).eigenvalue[0])
+    assert result.sharpness[-1] == pytest.approx(top, rel=1e-2)
+    assert result.stability_limit[-1] == pytest.approx(3800 * (1 - 0.9**5))
+    logged = [row["step"] for row in trainer.state.log_history if "basinscope/sharpness" in row]
+    assert logged == [2, 4, 5]
