@@ -101,7 +101,7 @@ def test_a_checkpoint_holds_no_objects(tmp_path):
 def test_bad_requests_are_refused_before_any_work(tmp_path):
     with pytest.raises(BasinscopeError, match="Did you mean shortcuts"):
         run_study("shortcut", scale="cpu", out=tmp_path)
-    with pytest.raises(BasinscopeError, match="no scale 'huge'. Choose from cpu"):
+    with pytest.raises(BasinscopeError, match=r"no scale 'huge'. Choose from cpu"):
         run_study(toy.STUDY, scale="huge", out=tmp_path)
     with pytest.raises(BasinscopeError, match="Did you mean short"):
         run(tmp_path, experiments=["shrot"])

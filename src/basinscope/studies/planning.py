@@ -73,8 +73,8 @@ class Plan:
     def __str__(self) -> str:
         width = max(len(step.experiment.name) for step in self.steps)
         rows = [
-            f"  {step.experiment.name:<{width}}  {len(step.to_do):>4} of {len(step.record.runs):>4} runs"
-            f" to do  {duration(step.seconds):>8}"
+            f"  {step.experiment.name:<{width}}  {len(step.to_do):>4} of"
+            f" {len(step.record.runs):>4} runs to do  {duration(step.seconds):>8}"
             for step in self.steps
         ]
         left = any(step.to_do for step in self.steps)

@@ -107,7 +107,7 @@ def draw(result: xr.Dataset) -> Plot:
     axes.invert_yaxis()
     legend(axes, ncols=2)
     reading = "Each dot is a seed; those left of the dotted line have learned something."
-    return Plot("placements", "Where the activation stands", figure, reading)
+    return drawing.finished("placements", "Where the activation stands", figure, reading)
 
 
 def conclude(settings: Settings, store: Store) -> Outcome:

@@ -6,7 +6,7 @@ from basinscope.models.shortcut_net import ShortcutNet
 from basinscope.models.shortcut_theorem import ZeroExpansion
 from basinscope.reporting.style import MUTED, legend, new_figure
 from basinscope.studies.claims import Claim, above, ratio_over_seeds, within
-from basinscope.studies.definition import Experiment, Outcome, Plot
+from basinscope.studies.definition import Experiment, Outcome
 from basinscope.studies.runs import Store
 from basinscope.studies.shortcuts import drawing
 from basinscope.studies.shortcuts.data import WIDTH
@@ -70,7 +70,7 @@ def conclude(settings: Settings, store: Store) -> Outcome:
     reading = "A flat curve means that depth leaves the start as well conditioned as it was."
     return Outcome(
         [judge(result.condition)],
-        [Plot("condition", "Condition number at the start", figure, reading)],
+        [drawing.finished("condition", "Condition number at the start", figure, reading)],
         {"condition": result},
         drawing.tables(result, "condition", "largest") | {"theorem": predicted},
     )

@@ -5,14 +5,27 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullLocator
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
-from basinscope.reporting.style import COLOURS, MUTED, band, finite
+from basinscope.reporting.style import COLOURS, MUTED, band, finite, plain_log_ticks
+from basinscope.studies.definition import Plot
 from basinscope.studies.shortcuts.data import SILENT_LOSS
 
 FAMILY_COLOURS = dict(
     zip(("2-shortcut", "Xavier", "orthogonal", "1-shortcut", "3-shortcut"), COLOURS, strict=False)
 )
+
+
+def finished(name: str, title: str, figure: Figure, reading: str) -> Plot:
+    """The plot, with plain numbers on its logarithmic axes."""
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        if axis.get_scale() == "log" and axis.isDefault_majloc:
+            plain_log_ticks(axis)
+            decades = np.ptp(np.log10(axis.get_view_interval()))
+            if decades < 2.5:
+                axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades > 1 else "all"))
+    return Plot(name, title, figure, reading)
 
 
 def curve(axes: Axes, values: xr.DataArray, label: str, colour: str, **look: Any) -> None:
@@ -42,6 +55,7 @@ def depth_axis(axes: Axes, depths: Any) -> None:
 def epoch_axis(axes: Axes) -> None:
     """A logarithmic axis that includes epoch 0."""
     axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="epoch", xlim=(0, None))
 
 

@@ -1,5 +1,7 @@
 """Claim 2: the condition number and the index during training."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import xarray as xr
 
@@ -10,45 +12,46 @@ from basinscope.studies.runs import Store
 from basinscope.studies.shortcuts import drawing
 from basinscope.studies.shortcuts.networks import PLAIN, family
 from basinscope.studies.shortcuts.settings import Settings
-from basinscope.studies.shortcuts.spectra import Along, Training, along, followed
-from basinscope.studies.shortcuts.sweeps import joined, sweep
+from basinscope.studies.shortcuts.spectra import CLOSEST, Along, Training, along, followed
+from basinscope.studies.shortcuts.sweeps import sweep
 
 FAMILIES = ("2-shortcut", *PLAIN)
-# At the optimum all but 100 eigenvalues vanish in any of these networks, so stop short of it.
-CLOSEST = 1e-3
+
+Paths = dict[str, xr.Dataset]
 
 
 def training(settings: Settings, name: str) -> Training:
     net = family(name, settings.paths.depth, settings.scale)
-    return Training(net, (sweep(settings, net),), settings.paths.snapshots)
+    return Training(net, (sweep(settings, net),), settings.paths.snapshots, follow_loss=True)
 
 
 def runs(settings: Settings) -> list[Along]:
     return [run for name in FAMILIES for run in along(training(settings, name))]
 
 
-def mean_difference(excess: np.ndarray, values: np.ndarray) -> float:
+def mean_difference(excess: Sequence[np.ndarray], values: Sequence[np.ndarray]) -> float:
     """The second row of `values` less the first, averaged over the losses that both pass through.
 
     Comparing at equal epochs would count against whichever network converges first.
     """
-    high, low = excess[:, 0].min(), max(excess.min(axis=1).max(), CLOSEST)
-    if not (np.isfinite(values).all() and low < high):
+    high, low = min(row[0] for row in excess), max(*(row.min() for row in excess), CLOSEST)
+    if not (np.isfinite(np.concatenate(values)).all() and low < high):
         return np.nan
     levels = np.linspace(np.log(low), np.log(high), 25)
     curves = []
-    for losses, row in zip(excess.clip(1e-300), values, strict=True):
+    for losses, row in zip(excess, values, strict=True):
         order = np.argsort(losses)
-        curves.append(np.interp(levels, np.log(losses[order]), row[order]))
+        curves.append(np.interp(levels, np.log(losses[order].clip(1e-300)), row[order]))
     return float(np.mean(curves[1] - curves[0]))
 
 
-def against(result: xr.Dataset, name: str) -> list[Check]:
-    pair = result.sel(family=["2-shortcut", name]).transpose("seed", "family", ...)
-    condition, index = (
-        [mean_difference(*rows) for rows in zip(pair.excess.values, values.values, strict=True)]
-        for values in (np.log(pair.condition), pair["index"])
-    )
+def against(paths: Paths, name: str) -> list[Check]:
+    condition, index = [], []
+    for seed in paths[name].seed:
+        pair = [paths[each].sel(seed=seed) for each in ("2-shortcut", name)]
+        excess = [path.excess.values for path in pair]
+        condition.append(mean_difference(excess, [np.log(path.condition.values) for path in pair]))
+        index.append(mean_difference(excess, [path["index"].values for path in pair]))
     ratio = ratio_over_seeds(np.exp(condition))
     return [
         above(f"Condition number at equal loss, {name} over 2-shortcuts", ratio, 1),
@@ -65,24 +68,25 @@ def drop_over_peak(shortcut: xr.Dataset) -> xr.DataArray:
     return steepest / shortcut.gradient_norm.idxmax("epoch", skipna=False)
 
 
-def judge(result: xr.Dataset) -> Claim:
-    timing = ratio_over_seeds(drop_over_peak(result.sel(family="2-shortcut")))
+def judge(paths: Paths) -> Claim:
+    timing = ratio_over_seeds(drop_over_peak(paths["2-shortcut"]))
     return Claim(
         "2",
         "During training 2-shortcuts keep a lower condition number and index, and the index drops"
         " when the gradient peaks.",
         [
-            *(check for name in PLAIN for check in against(result, name)),
+            *(check for name in PLAIN for check in against(paths, name)),
             within("Epoch of the index's fastest fall over the gradient's peak", timing, 0.5, 2),
         ],
     )
 
 
-def draw(result: xr.Dataset) -> Plot:
+def draw(paths: Paths) -> Plot:
     figure, ((condition, index), (loss, peak)) = new_figure(2, 2)
     for name in FAMILIES:
-        for seed in result.seed.values:
-            path = result.sel(family=name, seed=seed)
+        drawing.curve(loss, paths[name].loss, name, drawing.FAMILY_COLOURS[name])
+        for seed in paths[name].seed.values:
+            path = paths[name].sel(seed=seed)
             path = path.isel(snapshot=path.excess > CLOSEST / 10)
             look = {"color": drawing.FAMILY_COLOURS[name], "marker": ".", "linewidth": 0.8}
             condition.plot(path.excess, path.condition, label=None if seed else name, **look)
@@ -93,9 +97,8 @@ def draw(result: xr.Dataset) -> Plot:
     condition.set(yscale="log", ylabel="condition number")
     index.set(ylabel="index")
     legend(condition)
-    drawing.family_curves(loss, result.loss)
     loss.set(yscale="log", ylabel="training loss")
-    shortcut = result.sel(family="2-shortcut")
+    shortcut = paths["2-shortcut"]
     gradient = shortcut.gradient_norm / shortcut.gradient_norm.max("epoch")
     drawing.curve(peak, shortcut["index"], "index", BLUE)
     drawing.curve(peak, gradient, "gradient norm, over its peak", ORANGE)
@@ -104,17 +107,21 @@ def draw(result: xr.Dataset) -> Plot:
     for axes in (loss, peak):
         drawing.epoch_axis(axes)
     reading = "Above, each seed trains from left to right; lower is easier for gradient descent."
-    return Plot("training", "Curvature during training", figure, reading)
+    return drawing.finished("training", "Curvature during training", figure, reading)
 
 
 def conclude(settings: Settings, store: Store) -> Outcome:
-    paths = {name: followed(store, training(settings, name)) for name in FAMILIES}
-    result = joined("family", paths).drop_vars(["weights", "eigenvalue"])
-    loss = result.loss.sel(epoch=result.snapshot).drop_vars("epoch")
-    result["excess"] = loss - settings.setup.problem().optimum()
-    numbers = drawing.tables(result, "rate", "excess", "condition", "index")
-    numbers["gradient_peak_epoch"] = drawing.medians(result.gradient_norm.idxmax("epoch"))
-    return Outcome([judge(result)], [draw(result)], {"paths": result}, numbers)
+    paths, numbers = {}, {}
+    for name in FAMILIES:
+        path = followed(store, training(settings, name)).drop_vars(["weights", "eigenvalue"])
+        loss = path.loss.sel(epoch=path.snapshot).drop_vars("epoch")
+        paths[name] = path.assign(
+            excess=loss - settings.setup.problem().optimum(),
+            gradient_peak=path.gradient_norm.idxmax("epoch"),
+        )
+        shown = ("rate", "gradient_peak", "excess", "condition", "index")
+        numbers[name] = drawing.tables(paths[name], *shown)
+    return Outcome([judge(paths)], [draw(paths)], paths, numbers)
 
 
 EXPERIMENT = Experiment("dynamics", runs, conclude)

@@ -139,7 +139,7 @@ def draw(result: xr.Dataset, final: xr.Dataset, depth: int) -> Plot:
         axes.set(xscale="log", xlabel="ε, as a multiple of Xavier's scale")
         legend(axes)
     reading = "A curve ends where a seed never escaped, or diverged; at ε = 0 none ever moves."
-    return Plot("escape", "Leaving zero", figure, reading)
+    return drawing.finished("escape", "Leaving zero", figure, reading)
 
 
 def conclude(settings: Settings, store: Store) -> Outcome:

@@ -57,9 +57,9 @@ def draw(result: xr.Dataset) -> Plot:
     depth.set(ylabel="error with ReLU", ylim=(0, 1))
     drawing.depth_axis(depth, result.depth)
     for axes in (scatter, depth):
-        legend(axes, fontsize=8.5, columnspacing=0.6, handletextpad=0.3)
+        legend(axes, fontsize=8.5, columnspacing=0.6, handletextpad=0.3, handlelength=1.2)
     reading = "The height above the diagonal is what fitting the training images did not buy."
-    return Plot("errors", "Test error against training error", figure, reading)
+    return drawing.finished("errors", "Test error against training error", figure, reading)
 
 
 def conclude(settings: Settings, store: Store) -> Outcome:

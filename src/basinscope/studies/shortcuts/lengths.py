@@ -60,12 +60,13 @@ def draw(
     figure, ((loss, rate), (condition, stall)) = new_figure(2, 2)
     drawing.family_curves(loss, result.loss)
     drawing.landmarks(loss, float(result.optimum.max()))
-    loss.set(ylabel="final training loss")
+    loss.set(yscale="log", ylabel="final training loss")
     legend(loss)
     drawing.family_curves(rate, result.own_rate)
     rate.set(yscale="log", ylabel="best learning rate")
-    for name, values in (("1-shortcut", single), ("orthogonal", orthogonal)):
-        drawing.curve(condition, values, name, drawing.FAMILY_COLOURS[name])
+    drawing.curve(condition, orthogonal, "orthogonal", drawing.FAMILY_COLOURS["orthogonal"])
+    colour = drawing.FAMILY_COLOURS["1-shortcut"]
+    drawing.curve(condition, single, "1-shortcut", colour, linestyle="--", marker="x", markersize=8)
     condition.set(yscale="log", ylabel="condition number at the start")
     for axes in (loss, rate, condition):
         drawing.depth_axis(axes, result.depth)
@@ -74,7 +75,7 @@ def draw(
     stall.set(xscale="log", yscale="log", xlabel="learning rate")
     stall.set(ylabel="final loss of the deepest 3-shortcuts")
     reading = "At the lower right, a loss that is still at its initial value has stalled at zero."
-    return Plot("lengths", "Shortcuts over one, two and three layers", figure, reading)
+    return drawing.finished("lengths", "Shortcuts over one, two and three layers", figure, reading)
 
 
 def conclude(settings: Settings, store: Store) -> Outcome:

@@ -5,7 +5,7 @@ import xarray as xr
 
 from basinscope.reporting.style import COLOURS, legend, new_figure
 from basinscope.studies.claims import Claim, below, over_seeds
-from basinscope.studies.definition import Experiment, Outcome, Plot
+from basinscope.studies.definition import Experiment, Outcome
 from basinscope.studies.runs import Store
 from basinscope.studies.shortcuts import drawing
 from basinscope.studies.shortcuts.settings import Settings
@@ -45,7 +45,7 @@ def conclude(settings: Settings, store: Store) -> Outcome:
     reading = "A falling curve means that a deeper 2-shortcut network ends closer to zero."
     return Outcome(
         [judge(result.weight_norm)],
-        [Plot("norms", "Size of the learned weights", figure, reading)],
+        [drawing.finished("norms", "Size of the learned weights", figure, reading)],
         {"norms": result[["weight_norm"]]},
         drawing.tables(result, "weight_norm"),
     )

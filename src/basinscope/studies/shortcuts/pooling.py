@@ -81,7 +81,7 @@ def draw(result: xr.Dataset, spectra: xr.Dataset) -> Plot:
         drawing.depth_axis(axes, depths)
         legend(axes, ncols=2)
     reading = "Flat lines on the left mean that the theorem's conclusion carries over."
-    return Plot("pooling", "Convolution and pooling", figure, reading)
+    return drawing.finished("pooling", "Convolution and pooling", figure, reading)
 
 
 def conclude(settings: Settings, store: Store) -> Outcome:

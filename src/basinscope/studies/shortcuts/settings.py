@@ -69,10 +69,7 @@ class Pooling:
     depths: tuple[ConvDepth, ...] = (4, 16, 64)
     spectrum_depths: tuple[ConvDepth, ...] = (4, 8, 16)
     rates: tuple[Positive, ...] = _powers(2, -9, 0)
-    mid: Examples = Annotated[int, Bound("at least 50, to whiten", lambda examples: examples >= 50)]
-
-
-Name = "identity"
+    mid: Name = "identity"
 
 
 @dataclass(frozen=True)
@@ -127,8 +124,8 @@ SCALES = {
         depths=(2, 8),
         linear_rates=_powers(4, -3, 0),
         nonlinear_rates=_powers(4, -2, 0),
-        paths=Paths(depth=2, tanh_depth=2, snapshots=8),
-        activations=Activations(names=("relu", "sigmoid"), depth=2, spectrum_depths=(2, 4)),
+        paths=Paths(depth=2, tanh_depth=2, snapshots=5),
+        activations=Activations(names=("relu",), depth=2, spectrum_depths=(2, 4)),
         pooling=Pooling(depths=(4, 8), spectrum_depths=(4, 8), rates=(0.03, 0.1)),
         escape=Escape(1, 0.2, 400, scales=(0.02, 0.05, 0.1), trained_scales=(0.01, 1.0)),
     ),

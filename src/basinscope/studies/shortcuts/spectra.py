@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from basinscope.core.objective import Objective
 from basinscope.curvature.dense import spectrum
+from basinscope.linalg.distribution import exact_condition
 from basinscope.models.shortcut_net import half_squared_error
 from basinscope.progress import track
 from basinscope.studies.runs import Run, Store
@@ -21,6 +22,8 @@ from basinscope.studies.shortcuts.sweeps import Sweep, best_rate, epoch_seconds,
 
 # Beyond this, the 10th percentile is rounding error even in float64.
 CONDITION_CAP = 1e12
+# At the optimum all but 100 eigenvalues vanish in any linear network, so stop this far above it.
+CLOSEST = 1e-3
 
 
 @dataclass(frozen=True)
@@ -40,24 +43,29 @@ class Start(Run):
 
 @dataclass(frozen=True)
 class Training(Run):
-    """Every seed's loss and gradient at each epoch, and its weights at log-spaced snapshots.
+    """Every seed's loss and gradient at each epoch, and its weights at some snapshots.
 
-    The rate is the lowest of the best rates of `sweeps`.
+    The rate is the lowest of the best rates of `sweeps`. The snapshots are evenly spaced in log
+    epoch, and with `follow_loss` in log loss too: most of the fall takes only a few epochs.
     """
 
     net: Net
     sweeps: tuple[Sweep, ...]
     snapshots: int
+    follow_loss: bool = False
 
     @property
     def setup(self) -> Setup:
         """That of the sweeps."""
         return self.sweeps[0].setup
 
-    def epochs(self) -> list[int]:
-        """Those at which the weights are kept."""
-        spaced = np.geomspace(1, self.setup.epochs, self.snapshots).round().astype(int)
-        return sorted({0, *spaced.tolist(), self.setup.epochs})
+    def _chosen_epochs(self, excess: np.ndarray) -> list[int]:
+        clock = np.log1p(np.arange(len(excess)))
+        if self.follow_loss:
+            lowest = np.fmin.accumulate(np.median(excess, axis=1)).clip(CLOSEST)
+            clock += np.log(lowest[0] / lowest)
+        marks = np.linspace(0, clock[-1], self.snapshots + 1)
+        return np.unique(np.searchsorted(clock, marks)).tolist()
 
     def seconds(self) -> float:
         return (
@@ -65,19 +73,20 @@ class Training(Run):
         )
 
     def compute(self, store: Store, folder: Path) -> xr.Dataset:
-        setup, kept = self.setup, self.epochs()
+        setup = self.setup
         rate = min(best_rate(store.result(sweep)) for sweep in self.sweeps)
         problem, offset = self.net.problem(setup)
         problem = problem.to(setup.device, torch.float64)
         starts = self.net.starts(setup.seeds).to(problem.inputs)
         descent = Descent(self.net.build(), starts, starts.new_full([setup.seeds], rate), problem)
         loss, gradient, weights = [], [], []
-        for epoch in range(setup.epochs + 1):
+        for _ in range(setup.epochs + 1):
             loss.append(descent.loss + offset)
             gradient.append(descent.gradient_norm)
-            if epoch in kept:
-                weights.append(descent.weights)
+            weights.append(descent.weights)
             descent.step()
+        kept = self._chosen_epochs(torch.stack(loss).cpu().numpy() - offset)
+        weights = [weights[epoch] for epoch in kept]
         return xr.Dataset(
             {
                 "loss": (("epoch", "seed"), torch.stack(loss).cpu().numpy()),
@@ -97,16 +106,14 @@ class Along(Run):
     seed: int
 
     def seconds(self) -> float:
-        return len(self.training.epochs()) * spectrum_seconds(
-            self.training.setup, self.training.net
-        )
+        return self.training.snapshots * spectrum_seconds(self.training.setup, self.training.net)
 
     def compute(self, store: Store, folder: Path) -> xr.Dataset:
         setup, net = self.training.setup, self.training.net
         weights = store.result(self.training).weights.sel(seed=self.seed)
         spectra = {
             epoch: spectrum_at(setup, net, torch.from_numpy(weights.sel(snapshot=epoch).values))
-            for epoch in track(self.training.epochs(), "spectra")
+            for epoch in track(weights.snapshot.values.tolist(), "spectra")
         }
         return joined("snapshot", spectra)
 
@@ -153,16 +160,14 @@ def spectrum_at(setup: Setup, net: Net, weights: Tensor) -> xr.Dataset:
 
 def capped_condition(eigenvalues: np.ndarray) -> float:
     """The largest |λ| over the 10th percentile of |λ|, or CONDITION_CAP if that is less."""
-    sizes = np.abs(eigenvalues)
-    tenth = np.percentile(sizes, 10, method="lower")
-    return float(sizes.max() / tenth) if tenth * CONDITION_CAP > sizes.max() else CONDITION_CAP
+    return min(exact_condition(eigenvalues, 1 / CONDITION_CAP), CONDITION_CAP)
 
 
 def spectrum_seconds(setup: Setup, net: Net) -> float:
     """One product for each weight, and then the dense eigenvalues."""
     size = net.depth * (81 if net.pool else 100)
     product = 3 * (epoch_seconds(net, setup.examples, 1) - epoch_seconds(net, setup.examples, 0))
-    return 0.1 + size * product + 8e-11 * size**3
+    return 0.1 + 2 * size * product + 9e-11 * size**3
 
 
 def _forward(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:

@@ -64,7 +64,7 @@ def draw(result: xr.Dataset) -> Plot:
     for axes in grid[0]:
         legend(axes)
     reading = "The two share their start and rate, so all that separates them is tanh's bend."
-    return Plot("parting", "tanh against the identity", figure, reading)
+    return drawing.finished("parting", "tanh against the identity", figure, reading)
 
 
 def conclude(settings: Settings, store: Store) -> Outcome:

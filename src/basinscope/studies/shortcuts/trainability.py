@@ -72,7 +72,7 @@ def draw(result: xr.Dataset) -> Plot:
         drawing.depth_axis(axes, result.depth)
     legend(rows[0, 0])
     reading = "A network on the dotted line has learned nothing, and has no best rate."
-    return Plot("depth", "Final loss and best rate", figure, reading)
+    return drawing.finished("depth", "Final loss and best rate", figure, reading)
 
 
 def conclude(settings: Settings, store: Store) -> Outcome:

@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import typer
+import xarray as xr
+from typer.testing import CliRunner
+
+from basinscope import BasinscopeError
+from basinscope.cli.study_command import study
+from basinscope.models import half_squared_error
+from basinscope.studies.planning import plan_study
+from basinscope.studies.runs import Store
+from basinscope.studies.shortcuts.networks import Net
+from basinscope.studies.shortcuts.settings import SCALES
+from basinscope.studies.shortcuts.spectra import spectrum_at
+
+SETUP = SCALES["smoke"].setup
+
+
+def invoke(*arguments):
+    app = typer.Typer()
+    app.command()(study)
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def test_the_smoke_scale_judges_every_claim(tmp_path):
+    summary = json.loads(invoke("shortcuts", "--out", tmp_path, "--json"))
+    claims = {claim["id"]: claim for claim in summary["claims"]}
+    assert list(claims) == list("12345abcde") and not summary["missing"]
+    assert all(claim["checks"] and len(claim["interval"]) == 2 for claim in claims.values())
+    # What the theorem guarantees at any size.
+    assert claims["1"]["value"] == pytest.approx(1, abs=0.1)
+    assert claims["a"]["checks"][-1]["value"] < 1e-10
+    assert claims["e"]["checks"][2]["value"] == pytest.approx(1, abs=0.25)
+    assert len(list(tmp_path.glob("experiments/*/*.png"))) == 10
+    assert xr.load_dataset(tmp_path / "escape-steps.nc").steps.sel(scale=0).isnull().all()
+    assert "Nothing to run" in invoke("shortcuts", "--out", tmp_path, "--dry-run")
+
+
+def test_the_paper_scale_plans_and_takes_its_first_steps(tmp_path):
+    plan = json.loads(
+        invoke("shortcuts", "--scale", "paper", "--out", tmp_path, "--dry-run", "--json")
+    )
+    assert plan["seconds"] > 86400 and not list(tmp_path.iterdir())
+    brief = {"setup": {"data": "digits", "examples": 200, "test_examples": 50, "seeds": 1}}
+    (step,) = plan_study(
+        "shortcuts", scale="paper", out=tmp_path, config=brief, experiments=["norms"]
+    ).steps
+    deepest = step.to_do[-1]
+    result = Store(tmp_path).result(replace(deepest, setup=replace(deepest.setup, epochs=2)))
+    assert deepest.net.depth == 128 and result.loss.min() < result.initial_loss.min()
+
+
+@pytest.mark.parametrize(
+    "net",
+    [Net(2, 0, init="xavier"), Net(2, 2, scale=1, mid="tanh", batchnorm="after")],
+    ids=["second moments", "batch norm"],
+)
+def test_spectra_are_those_of_the_public_model_on_the_real_examples(net):
+    model, problem, weights = net.build().double(), SETUP.problem(), net.starts(1)[0].double()
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+
+    def loss(flat):
+        pieces = flat.split([shape.numel() for shape in shapes.values()])
+        named = {name: p.view(shapes[name]) for name, p in zip(shapes, pieces, strict=True)}
+        output = torch.func.functional_call(model, named, problem.inputs)
+        return half_squared_error(output, problem.targets)
+
+    expected = torch.linalg.eigvalsh(torch.autograd.functional.hessian(loss, weights)).flip(0)
+    np.testing.assert_allclose(spectrum_at(SETUP, net, weights).eigenvalue, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"depths": [2, 5]}, "must be even"),
+        ({"depths": [8, 2]}, "ascending"),
+        ({"seeds": 3}, "Did you mean setup.seeds"),
+        ({"setup": {"device": "gpu"}}, "cannot be used here"),
+    ],
+)
+def test_bad_settings(tmp_path, config, message):
+    with pytest.raises(BasinscopeError, match=message):
+        plan_study("shortcuts", scale="cpu", out=tmp_path, config=config)
+
+
+def test_the_command_loads_without_torch():
+    code = "import sys, basinscope.cli.study_command; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
