@@ -34,7 +34,7 @@ def freeze(
     dtype: torch.dtype,
 ) -> Frozen:
     """Draw `data` under `seed`, leaving every random state as it was."""
-    with seeded(seed), ExitStack() as undo:
+    with seeded(seed), torch.inference_mode(False), ExitStack() as undo:
         for generator in _generators(data):
             undo.callback(generator.set_state, generator.get_state())
             generator.manual_seed(seed)

@@ -9,6 +9,7 @@ import xarray as xr
 from basinscope.core.results import KIND, options_of
 from basinscope.findings import paths, points
 from basinscope.findings.finding import Finding
+from basinscope.findings.verdicts import default_threshold
 from basinscope.findings.words import number, percent, with_error
 
 
@@ -65,7 +66,7 @@ def _profile(result: xr.Dataset) -> Finding | None:
     return Finding(
         "Width",
         f"The basin is {bound}{number(result['width'])} wide along the line to the initial point.",
-        f"Within that, the loss changes by less than {number(options_of(result).get('rise', 0.1))}. "
+        f"Within that, the loss changes by under {number(options_of(result).get('rise', 0.1))}. "
         f"It is {percent(result['relative_width'])} of the weights' norm.",
     )
 
@@ -92,7 +93,8 @@ def _spectrum(result: xr.Dataset) -> Finding:
     values = result["eigenvalue"].values
     return Finding(
         "Curvature",
-        f"The eigenvalues at {_subject(result)} run from {number(values[-1])} to {number(values[0])}.",
+        f"The eigenvalues at {_subject(result)} run from {number(values[-1])} "
+        f"to {number(values[0])}.",
         f"{percent(result['index'])} are negative; the condition number is "
         f"{number(result['condition'])}.",
     )
@@ -121,6 +123,27 @@ def _monitor(result: xr.Dataset) -> Finding | None:
     )
 
 
+def _merge(result: xr.Dataset) -> Finding:
+    prefix = "held_out_" if "held_out_loss" in result else ""
+    loss, role = result[f"{prefix}loss"], result["role"]
+    merged, parents = float(loss[role == "merged"][0]), float(loss[role == "parent"].mean())
+    limit = default_threshold(parents)
+    close = merged <= parents + limit
+    figures = "; ".join(
+        f"{name}: {with_error(value, error)}"
+        for name, value, error in zip(
+            loss["network"].values, loss, result[f"{prefix}loss_se"], strict=True
+        )
+    )
+    return Finding(
+        "Merge",
+        f"The merged network's loss is {number(merged)}, against its parents' {number(parents)}.",
+        f"Losses on {'held-out' if prefix else 'the given'} data: {figures}. It is "
+        f"{'no ' * close}more than {number(limit)} worse than their mean.",
+        "good" if close else "warning",
+    )
+
+
 _READERS: dict[str, Callable[[xr.Dataset], Finding | None]] = {
     "evaluation": loss_finding,
     "line": lambda result: paths.path_finding(result, _subject(result)),
@@ -135,4 +158,5 @@ _READERS: dict[str, Callable[[xr.Dataset], Finding | None]] = {
     "spectrum": _spectrum,
     "density": _density,
     "monitor": _monitor,
+    "merge": _merge,
 }

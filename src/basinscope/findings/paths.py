@@ -112,7 +112,7 @@ def group_findings(
     overall = Finding(
         "Averaging",
         f"{same} of {len(relations)} pairs are in the same basin as they stand.",
-        f"{averaging} Pairs were measured, not the average of all; `basinscope merge` measures that.",
+        f"{averaging} That is from the pairs; `basinscope merge` measures the average of all.",
         tone,
     )
     return [overall, *(relation_findings(each, recomputed=recomputed)[0] for each in relations)]

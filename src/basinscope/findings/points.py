@@ -1,5 +1,6 @@
 """What the measurements at one point mean."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -99,6 +100,22 @@ def advice_finding(advice: Advice) -> Finding:
         f"With {advice.optimizer}, keep the learning rate below {number(advice.largest_stable)}.",
         " ".join([*parts, _LOCAL]),
         "warning" if too_high else "neutral",
+    )
+
+
+def sharpest_finding(advice: Mapping[str, Advice]) -> Finding:
+    """The sharpness of several checkpoints side by side."""
+    sharpest = max(advice, key=lambda name: advice[name].sharpness)
+    figures = "; ".join(
+        f"{name}: {'' if each.converged else 'at least '}{number(each.sharpness)}, "
+        f"stable below a rate of {with_error(each.largest_stable, each.error)}"
+        for name, each in advice.items()
+    )
+    return Finding(
+        "Sharpness",
+        f"{sharpest} has the largest curvature.",
+        f"The largest Hessian eigenvalue, and the limit for {advice[sharpest].optimizer}, are for "
+        f"{figures}. {_LOCAL}",
     )
 
 

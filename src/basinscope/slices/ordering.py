@@ -17,12 +17,20 @@ _NUMBER = re.compile(r"(\d+)")
 def in_order(checkpoints: Iterable[Weights] | str | os.PathLike[str]) -> list[Weights]:
     """A folder or pattern in natural order, with `epoch2` before `epoch10`.
 
-    A list keeps its order, except among files whose names differ only in their numbers.
+    So are a folder's files in alphabetical order, as a shell or `sorted` gives them. Any other
+    list keeps its order, except among files whose names differ only in their numbers.
     """
     if isinstance(checkpoints, str | os.PathLike):
         return [*sorted(_files(Path(checkpoints).expanduser()), key=_place_in_run)]
     ordered = list(checkpoints)
     paths = {index: path for index, each in enumerate(ordered) if (path := weights_path(each))}
+    texts = [str(path) for path in paths.values()]
+    if (
+        len(paths) == len(ordered)
+        and texts == sorted(texts)
+        and len({p.parent for p in paths.values()}) == 1
+    ):
+        return [ordered[i] for i in sorted(paths, key=lambda index: _place_in_run(paths[index]))]
     patterns = {index: _NUMBER.sub("0", str(path)) for index, path in paths.items()}
     for usual, _ in Counter(patterns.values()).most_common(1):
         slots = [index for index, pattern in patterns.items() if pattern == usual]

@@ -109,4 +109,8 @@ def with_anchors(
         else:
             losses.append(objective.variant(held_out=False).measure(point)[""].loss)
     placed = {f"anchor_{dim}": ("anchor", np.array(at, float)) for dim, at in positions.items()}
-    return result.assign_coords(anchor=list(anchors)).assign(placed, anchor_loss=("anchor", losses))
+    return (
+        result.assign_coords(anchor=list(anchors))
+        .assign(placed)
+        .assign(anchor_loss=("anchor", losses))
+    )

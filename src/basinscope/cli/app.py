@@ -1,0 +1,83 @@
+"""The `basinscope` command. Commands import the library only when they run, to keep help fast."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from basinscope import progress
+from basinscope.cli import diagnosis_commands, file_commands, measurement_commands
+from basinscope.cli.study_command import study
+from basinscope.errors import BasinscopeError, BasinscopeWarning
+from basinscope.version import __version__
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"basinscope {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _basinscope(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """See the loss surface around a PyTorch model, and learn what to do about it.
+
+    SPEC is file.py:function or package.module:function, a function that returns a
+    basinscope.Objective; or hf:MODEL with --text FILE. Start with `basinscope demo`.
+    """
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    kind = "Warning" if issubclass(category, BasinscopeWarning) else category.__name__
+    progress.say(f"{kind}: {message}")
+
+
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """Show progress and warnings, and turn bad input into a few lines and status 2."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            with progress.shown(), warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                command(**arguments)
+        except BasinscopeError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            raise typer.Exit(2) from None
+
+    return run
+
+
+for _command in (
+    diagnosis_commands.demo,
+    diagnosis_commands.inspect,
+    diagnosis_commands.compare,
+    measurement_commands.line,
+    measurement_commands.surface,
+    measurement_commands.eigenvalues,
+    measurement_commands.density,
+    measurement_commands.trajectory,
+    file_commands.merge,
+    file_commands.report,
+    file_commands.export,
+    study,
+):
+    app.command()(_guarded(_command))
+
+
+def main() -> None:
+    app(prog_name="basinscope")

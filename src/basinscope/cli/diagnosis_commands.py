@@ -1,0 +1,90 @@
+"""The commands that choose their own measurements and write a report."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import basinscope as bs
+from basinscope.cli import options, outputs, specs
+from basinscope.cli.options import Source, takes_source
+
+
+def demo(out: options.Folder = Path("basinscope-demo"), as_json: options.Json = False) -> None:
+    """Train a small network with SGD and with Adam, measure both and write a report."""
+    outputs.require_writable(out, folder=True)
+    from basinscope.diagnosis.demonstration import demonstrate
+
+    title = "SGD and Adam from one initial point"
+    typer.echo(outputs.write_folder(demonstrate(out), out, as_json, title))
+
+
+@takes_source
+def inspect(
+    source: Source,
+    checkpoint: options.Checkpoint = None,
+    out: options.Folder = Path("basinscope-inspect"),
+    budget: options.Budget = "5m",
+    optimizer: Annotated[
+        Path | None, typer.Option(help="A file with the optimizer's state, if it is kept apart.")
+    ] = None,
+    threshold: options.Threshold = None,
+    saddle_ratio: Annotated[
+        float, typer.Option(help="Negative curvature past this share of the largest is a saddle.")
+    ] = 0.01,
+    flat_ratio: Annotated[
+        float, typer.Option(help="Curvature under this share of the loss is flat.")
+    ] = 1e-6,
+    method: options.Method = "autograd",
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+) -> str:
+    """One point: minimum or saddle, sharpness, the largest stable learning rate, the surface."""
+    clock = options.Clock(budget)
+    outputs.require_writable(out, folder=True)
+    specs.require_files([checkpoint])
+    objective = specs.load_objective(source, adjust=False).variant(batchnorm=source.batchnorm)
+    tree = bs.inspect(
+        objective,
+        specs.load_checkpoint(checkpoint, source, objective),
+        budget=clock.left(),
+        examples=source.examples,
+        optimizer=optimizer,
+        threshold=threshold,
+        saddle_ratio=saddle_ratio,
+        flat_ratio=flat_ratio,
+        method=method,
+        memory=options.bytes_in(memory),
+    )
+    return outputs.write_folder(tree, out, as_json)
+
+
+@takes_source
+def compare(
+    source: Source,
+    checkpoints: options.Checkpoints,
+    out: options.Folder = Path("basinscope-compare"),
+    budget: options.Budget = "5m",
+    threshold: options.Threshold = None,
+    align: Annotated[bool, typer.Option(help="Try reordering units if there is a barrier.")] = True,
+    curve: Annotated[bool, typer.Option(help="Try training a curve if one remains.")] = True,
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+) -> str:
+    """Two or more checkpoints: same basin or not, and whether averaging is safe."""
+    clock = options.Clock(budget)
+    outputs.require_writable(out, folder=True)
+    specs.require_files(checkpoints)
+    objective = specs.load_objective(source, adjust=False)
+    tree = bs.compare(
+        objective,
+        *(specs.load_checkpoint(name, source, objective) for name in checkpoints),
+        budget=clock.left(),
+        examples=source.examples,
+        batchnorm=source.batchnorm,
+        threshold=threshold,
+        align=align,
+        curve=curve,
+        memory=options.bytes_in(memory),
+    )
+    return outputs.write_folder(tree, out, as_json)

@@ -1,0 +1,167 @@
+"""One measurement, one file."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import basinscope as bs
+from basinscope.cli import options, outputs, specs
+from basinscope.cli.options import Source, takes_source
+from basinscope.formats.ranges import parse_range
+
+Points = Annotated[int, typer.Option(help="Points along each axis.")]
+Range = Annotated[
+    str | None, typer.Option(metavar="MIN:MAX:COUNT", help="The axis, as in --x=-1:1:51.")
+]
+Matrix = Annotated[str, typer.Option(help="hessian or gauss-newton.")]
+Parameters = Annotated[
+    list[str] | None,
+    typer.Option(help="Only these parameters: a name or pattern. May be repeated."),
+]
+Preconditioner = Annotated[
+    Path | None, typer.Option(help="A checkpoint with the Adam or RMSprop state to scale by.")
+]
+ByLayer = Annotated[bool, typer.Option("--by-layer", help="For each layer's own block.")]
+
+
+def _prepare(source: Source, out: Path, *checkpoints: str | None) -> list[Any]:
+    """The objective, then the weights."""
+    outputs.require_result_file(out, checkpoints)
+    specs.require_files(checkpoints)
+    objective = specs.load_objective(source)
+    return [objective, *(specs.load_checkpoint(name, source, objective) for name in checkpoints)]
+
+
+def _axis(text: str | None, span: tuple[float, float], points: int) -> tuple[Any, int]:
+    if text is None:
+        return span, points
+    low, high, count = parse_range(text)
+    return (low, high), count
+
+
+@takes_source
+def line(
+    source: Source,
+    start: Annotated[str, typer.Argument(metavar="START", help="The checkpoint at alpha 0.")],
+    end: Annotated[str, typer.Argument(metavar="END", help="The checkpoint at alpha 1.")],
+    out: options.ResultFile = Path("line.nc"),
+    points: Points = 25,
+    x: Range = None,
+    as_json: options.Json = False,
+) -> str:
+    """The loss on the straight line between two checkpoints, and the barrier."""
+    span, points = _axis(x, (0, 1), points)
+    result = bs.line(*_prepare(source, out, start, end), points=points, span=span)
+    return outputs.write_result(result, out, as_json)
+
+
+@takes_source
+def surface(
+    source: Source,
+    checkpoint: options.Checkpoint = None,
+    out: options.ResultFile = Path("surface.nc"),
+    directions: Annotated[
+        str, typer.Option(help="filter, layer, weight, none, hessian, or an .h5 file of them.")
+    ] = "filter",
+    points: Points = 51,
+    x: Range = None,
+    y: Range = None,
+    seed: Annotated[int, typer.Option(help="Of the random directions.")] = 0,
+    eigenvalues: Annotated[
+        bool, typer.Option("--eigenvalues", help="Also map the Hessian's extreme eigenvalues.")
+    ] = False,
+    save_directions: Annotated[
+        Path | None, typer.Option(help="Write them to this .h5 file.")
+    ] = None,
+    as_json: options.Json = False,
+) -> str:
+    """The loss on a plane around one point."""
+    spans, counts = zip(*(_axis(text, (-1, 1), points) for text in (x, y)), strict=True)
+    if save_directions is not None:
+        outputs.require_writable(save_directions, folder=False, inputs=[checkpoint])
+    result = bs.surface(
+        *_prepare(source, out, checkpoint),
+        directions=directions,
+        points=counts[0] if counts[0] == counts[1] else counts,
+        span=spans,
+        seed=seed,
+        eigenvalues=eigenvalues,
+        save_directions=save_directions,
+    )
+    return outputs.write_result(result, out, as_json)
+
+
+@takes_source
+def eigenvalues(
+    source: Source,
+    checkpoint: options.Checkpoint = None,
+    out: options.ResultFile = Path("eigenvalues.nc"),
+    k: Annotated[int, typer.Option("--k", "-k", help="How many.")] = 1,
+    which: Annotated[str, typer.Option(help="largest, smallest, magnitude or both.")] = "largest",
+    tol: Annotated[float, typer.Option(help="Bound on the relative error.")] = 1e-3,
+    matrix: Matrix = "hessian",
+    parameters: Parameters = None,
+    preconditioner: Preconditioner = None,
+    by_layer: ByLayer = False,
+    method: options.Method = "autograd",
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+) -> str:
+    """The extreme eigenvalues of the Hessian."""
+    wanted: Any = {"k": k, "which": which, "tol": tol, "by_layer": by_layer}
+    chosen = _matrix(matrix, parameters, preconditioner, method, memory)
+    result = bs.eigenvalues(*_prepare(source, out, checkpoint), **wanted, **chosen)
+    return outputs.write_result(result, out, as_json)
+
+
+@takes_source
+def density(
+    source: Source,
+    checkpoint: options.Checkpoint = None,
+    out: options.ResultFile = Path("density.nc"),
+    probes: Annotated[int, typer.Option(help="More give a smaller error.")] = 8,
+    steps: Annotated[int, typer.Option(help="More give a finer resolution.")] = 60,
+    matrix: Matrix = "hessian",
+    parameters: Parameters = None,
+    preconditioner: Preconditioner = None,
+    by_layer: ByLayer = False,
+    method: options.Method = "autograd",
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+) -> str:
+    """The density of the Hessian's eigenvalues."""
+    wanted: Any = {"probes": probes, "steps": steps, "by_layer": by_layer}
+    chosen = _matrix(matrix, parameters, preconditioner, method, memory)
+    result = bs.density(*_prepare(source, out, checkpoint), **wanted, **chosen)
+    return outputs.write_result(result, out, as_json)
+
+
+def _matrix(
+    matrix: str, parameters: list[str] | None, state: Path | None, method: str, memory: float | None
+) -> Any:
+    return {
+        "matrix": matrix,
+        "parameters": parameters or None,
+        "preconditioner": state,
+        "method": method,
+        "memory": options.bytes_in(memory),
+    }
+
+
+@takes_source
+def trajectory(
+    source: Source,
+    checkpoints: Annotated[
+        list[str], typer.Argument(metavar="CHECKPOINT...", help="Files, or one folder or pattern.")
+    ],
+    out: options.ResultFile = Path("trajectory.nc"),
+    points: Points = 25,
+    as_json: options.Json = False,
+) -> str:
+    """The path of a run, on the plane that shows most of it."""
+    from basinscope.slices.ordering import in_order
+
+    files = in_order(checkpoints[0] if len(checkpoints) == 1 else checkpoints)
+    objective, *weights = _prepare(source, out, *map(str, files))
+    return outputs.write_result(bs.trajectory(objective, weights, points=points), out, as_json)

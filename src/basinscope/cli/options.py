@@ -1,0 +1,103 @@
+"""Arguments that several commands share."""
+
+import functools
+import inspect
+import re
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from basinscope.errors import BasinscopeError
+
+Checkpoint = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[CHECKPOINT]", help="A file, a folder or hf:MODEL; else SPEC's weights."
+    ),
+]
+Checkpoints = Annotated[
+    list[str], typer.Argument(metavar="CHECKPOINT...", help="Files, folders or hf:MODEL.")
+]
+Folder = Annotated[Path, typer.Option("--out", help="Folder for the report and the results.")]
+ResultFile = Annotated[Path, typer.Option("--out", help="The netCDF file to write.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the summary alone, as JSON.")]
+Budget = Annotated[str, typer.Option(help="Time to spend: seconds, or such as 90s, 5m, 1h.")]
+Threshold = Annotated[
+    float | None,
+    typer.Option(help="A change in loss that counts; else the larger of 0.02 and 5% of the loss."),
+]
+Memory = Annotated[
+    float | None, typer.Option(help="Gigabytes for the Hessian's vectors and kept graphs.")
+]
+Method = Annotated[str, typer.Option(help="autograd, or finite-difference.")]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the objective comes from, and how to change it."""
+
+    spec: Annotated[
+        str,
+        typer.Argument(
+            metavar="SPEC", help="file.py:function, package.module:function or hf:MODEL."
+        ),
+    ]
+    arg: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Passed to SPEC's function. May be repeated."),
+    ] = None
+    text: Annotated[Path | None, typer.Option(help="The text or CSV file for hf:MODEL.")] = None
+    key: Annotated[
+        str | None, typer.Option(help="Which weights to take from a file with several, like ema.")
+    ] = None
+    examples: Annotated[int | None, typer.Option(help="Use a seeded subset of this size.")] = None
+    batchnorm: Annotated[str | None, typer.Option(help="keep, recompute or batch.")] = None
+
+
+def takes_source(command: Callable[..., Any]) -> Callable[..., None]:
+    """Give a command, whose first parameter is a `Source`, that class's fields as arguments.
+
+    The command returns the text for stdout. Whatever the user's code prints goes to stderr.
+    """
+    spec, *shared = inspect.signature(Source).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        source = Source(**{field.name: arguments.pop(field.name) for field in fields(Source)})
+        with redirect_stdout(sys.stderr):
+            text = command(source, **arguments)
+        typer.echo(text)
+
+    parameters = [spec, *own, *shared]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+class Clock:
+    """A budget that loading the model and drawing the report count against too."""
+
+    _DRAWING_SECONDS = 5
+
+    def __init__(self, duration: str) -> None:
+        match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(s|sec|m|min|h)?", duration.strip())
+        if match is None or float(match[1]) == 0:
+            raise BasinscopeError(f"--budget is {duration!r}. Write a time such as 90s, 5m or 1h.")
+        self.budget = float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
+        self._started = time.monotonic()
+
+    def left(self) -> float:
+        """The seconds for measuring: never under half, however slow the start was."""
+        spent = time.monotonic() - self._started + self._DRAWING_SECONDS
+        return max(self.budget - spent, self.budget / 2)
+
+
+def bytes_in(gigabytes: float | None) -> float | None:
+    return None if gigabytes is None else gigabytes * 1e9

@@ -1,0 +1,80 @@
+"""What the commands write and print."""
+
+import os
+import textwrap
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from basinscope.errors import BasinscopeError
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def require_writable(out: Path, *, folder: bool, inputs: Iterable[str | Path | None] = ()) -> None:
+    """Refuse, before any work, an output that cannot be written or that is one of the inputs."""
+    out = out.expanduser()
+    if out.exists() and out.is_dir() != folder:
+        found, wanted = ("file", "folder") if folder else ("folder", "file")
+        raise BasinscopeError(f"--out is {out}, which is a {found}. Give the name of a {wanted}.")
+    for name in inputs:
+        if name and not folder and out.exists() and Path(name).exists() and out.samefile(name):
+            raise BasinscopeError(f"--out is {out}, which is an input. Choose another name.")
+    places = (out.absolute(), *out.absolute().parents)
+    nearest = next(place for place in places[0 if folder else 1 :] if place.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise BasinscopeError(
+            f"Cannot write {out}: {nearest} is not a folder that you can write to."
+        )
+
+
+def require_result_file(out: Path, inputs: Iterable[str | Path | None]) -> None:
+    require_writable(out, folder=False, inputs=inputs)
+    if out.suffix.lower() not in (".nc", ".nc4"):
+        raise BasinscopeError(
+            f"--out is {out}, but a result is a .nc file. For other formats, save it and then "
+            "use `basinscope export` or `basinscope report`."
+        )
+
+
+def write_result(result: "xr.Dataset", out: Path, as_json: bool) -> str:
+    """Save one measurement, and return the text for stdout."""
+    from basinscope.findings.overview import findings_of
+    from basinscope.formats.results import save
+
+    save(result, out)
+    small = {
+        str(name): each for name, each in result.items() if each.ndim == 0 or "mode" in each.dims
+    }
+    findings = [vars(finding) for finding in findings_of([result])]
+    summary = {"kind": result.attrs["kind"], **small, "findings": findings, "file": str(out)}
+    return printed(summary, f"Saved: {out}", as_json)
+
+
+def write_folder(tree: "xr.DataTree", out: Path, as_json: bool, title: str | None = None) -> str:
+    """Save a diagnosis whole and leaf by leaf, with its summary and report."""
+    from basinscope.diagnosis.trees import summary_of
+    from basinscope.formats.results import save
+    from basinscope.formats.summaries import write_json
+    from basinscope.reporting.page import report
+
+    files: dict[str, Any] = {f"{tree.attrs['kind']}.nc": tree}
+    for leaf in tree.leaves:
+        files[f"{leaf.path.strip('/').replace('/', '-')}.nc"] = leaf.to_dataset()
+    for name, result in files.items():
+        save(result, out / name)
+    summary = {**summary_of(tree), "files": list(files)}
+    write_json(summary, out / "summary.json")
+    report(tree, out / "report.html", title=title)
+    return printed(summary, f"Report: {out / 'report.html'}", as_json)
+
+
+def printed(summary: Mapping[str, Any], last_line: str, as_json: bool) -> str:
+    from basinscope.formats.summaries import to_json
+
+    if as_json:
+        return to_json(summary)
+    indented = textwrap.TextWrapper(88, initial_indent="  ", subsequent_indent="  ").fill
+    paragraphs = [f"{each['headline']}\n{indented(each['detail'])}" for each in summary["findings"]]
+    return "\n\n".join([*map(str.strip, paragraphs), last_line])

@@ -1,0 +1,175 @@
+"""From SPEC and CHECKPOINT arguments to an objective and weights."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from basinscope.cli.options import Source
+from basinscope.errors import BasinscopeError, brief
+
+if TYPE_CHECKING:
+    from basinscope.core.objective import Objective
+    from basinscope.core.weights import Weights
+
+HUB = "hf:"
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def load_objective(source: Source, *, adjust: bool = True) -> "Objective":
+    """The objective of SPEC; with --examples and --batchnorm applied if `adjust`."""
+    arguments = _keywords(source.arg or ())
+    if source.spec.startswith(HUB):
+        objective = _from_hub(source, arguments)
+    elif source.text is not None:
+        raise BasinscopeError("--text goes with hf:MODEL. Give a function its data with --arg.")
+    else:
+        objective = _from_function(source.spec, arguments)
+    if not adjust:
+        return objective
+    return objective.variant(batchnorm=source.batchnorm, examples=source.examples)
+
+
+def load_checkpoint(name: str | None, source: Source, objective: "Objective") -> "Weights":
+    from basinscope.core.checkpoints import load_weights
+    from basinscope.core.weights import Named
+
+    if name is None:
+        return None
+    if name.startswith(HUB):
+        from basinscope.integrations.hub_models import hub_weights
+
+        model = name.removeprefix(HUB)
+        return Named(hub_weights(model, like=objective.model), model)
+    path = Path(name).expanduser()
+    return (
+        path if source.key is None else Named(load_weights(path, key=source.key), path.name, path)
+    )
+
+
+def require_files(names: Sequence[str | None]) -> None:
+    """Catch a mistyped path before SPEC spends time on loading data."""
+    for name in names:
+        if name and not name.startswith(HUB) and not Path(name).expanduser().exists():
+            raise BasinscopeError(f"{name} does not exist. Check the path.")
+
+
+def _keywords(pairs: Sequence[str]) -> dict[str, str]:
+    keywords = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key or not equals:
+            raise BasinscopeError(f"--arg is {pair!r}; write it as key=value.")
+        keywords[key.replace("-", "_")] = value
+    return keywords
+
+
+def _from_hub(source: Source, arguments: dict[str, Any]) -> "Objective":
+    if source.text is None:
+        raise BasinscopeError(f"{source.spec} needs data. Add --text FILE, with text or a CSV.")
+    from basinscope.integrations.hub import hub_objective
+
+    if source.examples is not None:
+        arguments = {"examples": source.examples, **arguments}
+    return hub_objective(source.spec.removeprefix(HUB), source.text, **arguments)
+
+
+def _from_function(spec: str, arguments: dict[str, str]) -> "Objective":
+    function = _function(spec)
+    try:
+        signature = inspect.signature(function)
+        values = {
+            key: _value(text, signature.parameters.get(key)) for key, text in arguments.items()
+        }
+        signature.bind(**values)
+    except (TypeError, ValueError) as error:
+        raise BasinscopeError(
+            f"{spec} cannot be called with these arguments: {error}. Give each as --arg key=value."
+        ) from error
+    objective = _as_users_code(lambda: function(**values), f"{spec} failed")
+    from basinscope.core.objective import Objective
+
+    if not isinstance(objective, Objective):
+        raise BasinscopeError(
+            f"{spec} returned a {type(objective).__name__}. "
+            "It must return basinscope.Objective(model, loss, data)."
+        )
+    return objective
+
+
+def _function(spec: str) -> Callable[..., Any]:
+    place, _, name = spec.rpartition(":")
+    if not place or not name.isidentifier():
+        raise BasinscopeError(
+            f"SPEC is {spec!r}. Write file.py:function, package.module:function or hf:MODEL."
+        )
+    module = _as_users_code(lambda: _import(place), f"{place} does not import")
+    function = getattr(module, name, None)
+    if not callable(function):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if inspect.isfunction(value) and value.__module__ == module.__name__
+        ]
+        raise BasinscopeError(
+            f"{place} has no function {name}. It has: {', '.join(own) or 'none'}."
+        )
+    return function  # type: ignore[no-any-return]
+
+
+def _import(place: str) -> ModuleType:
+    """As Python would run it: with the file's folder, and this one, on the path."""
+    sys.path.insert(0, str(Path.cwd()))
+    if not place.endswith(".py"):
+        return importlib.import_module(place)
+    path = Path(place).expanduser().resolve()
+    if not path.is_file():
+        raise BasinscopeError(f"{place} does not exist. Check the path in SPEC.")
+    sys.path.insert(0, str(path.parent))
+    # Its own name lets loader workers import it, unless that would hide another module.
+    name = path.stem if path.stem not in sys.modules else f"_spec_{path.stem}"
+    found = importlib.util.spec_from_file_location(name, path)
+    assert found is not None and found.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module
+
+
+def _as_users_code(run: Callable[[], Any], failure: str) -> Any:
+    try:
+        return run()
+    except BasinscopeError:
+        raise
+    except SystemExit as error:
+        raise BasinscopeError(
+            f"{failure}: it exits. Does it parse arguments when imported? "
+            'Put that under `if __name__ == "__main__":`.'
+        ) from error
+    except Exception as error:
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if not frame.filename.startswith(("<", sys.prefix, sys.base_prefix))
+            and frame.filename != __file__
+        ]
+        where = f"\nat {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        raise BasinscopeError(f"{failure}: {brief(error)}{where}") from error
+
+
+def _value(text: str, parameter: inspect.Parameter | None) -> Any:
+    """A Python literal, unless the parameter is declared as text or a path."""
+    if parameter is not None:
+        if parameter.annotation in (str, "str") or isinstance(parameter.default, str):
+            return text
+        if parameter.annotation in (Path, "Path") or isinstance(parameter.default, Path):
+            return Path(text)
+    try:
+        return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text

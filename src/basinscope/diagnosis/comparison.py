@@ -1,0 +1,199 @@
+"""Several checkpoints: their barriers, their distances and whether they can be averaged."""
+
+from dataclasses import asdict
+from itertools import combinations, count
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from basinscope.core.checks import positive_number
+from basinscope.core.objective import Objective
+from basinscope.core.results import labelled
+from basinscope.core.weights import Named, Weights, distinct_names
+from basinscope.curvature.extremes import eigenvalues
+from basinscope.diagnosis import planning
+from basinscope.diagnosis.learning_rates import PLAIN_DESCENT, advice_for
+from basinscope.diagnosis.pairs import Pair
+from basinscope.diagnosis.planning import Plan, Want
+from basinscope.diagnosis.trees import budget_finding, scalars_of, titled, tree_of
+from basinscope.errors import BasinscopeError
+from basinscope.findings import paths, points
+from basinscope.findings.verdicts import RELATIONS, SAME, SAME_BASIN
+from basinscope.progress import say
+from basinscope.slices.planes import plane
+
+# A Hessian product costs about this many evaluations. Timing one may not be worth its cost.
+_PRODUCT_COST = 6
+_GRADIENT_COST = 3
+
+
+def compare(
+    objective: Objective,
+    *checkpoints: Weights,
+    budget: float = 300,
+    examples: int | None = None,
+    batchnorm: str | None = None,
+    threshold: float | None = None,
+    align: bool = True,
+    curve: bool = True,
+    memory: float | None = None,
+) -> xr.DataTree:
+    """Are these checkpoints in the same basin, and can they be averaged?
+
+    Each pair is tried on the straight line, then aligned and repaired, then on a trained curve,
+    until the barrier is below `threshold`; on held-out data if the objective has some.
+    `attrs["verdict"]` is "same basin", "same after alignment", "joined by a curve", "undecided"
+    or "no path found": the worst pair's. The work is fitted to `budget` seconds. Batch-norm
+    statistics are recomputed, unless `batchnorm` or the objective says "batch" or this says "keep".
+    """
+    if len(checkpoints) < 2:
+        raise BasinscopeError(
+            f"compare needs at least 2 checkpoints and got {len(checkpoints)}. Pass each as an "
+            "argument of its own, or use inspect for one."
+        )
+    plan = Plan(objective, budget, examples)
+    threshold = None if threshold is None else positive_number("threshold", threshold)
+    default = "recompute" if objective.batchnorm == "keep" else objective.batchnorm
+    objective = objective.variant(batchnorm=batchnorm or default)
+    names = distinct_names(checkpoints, (f"checkpoint {number}" for number in count(1)))
+    named = [Named(objective.point(w), name) for w, name in zip(checkpoints, names, strict=True)]
+    for each in named:
+        objective.variant(examples=32).require_finite(each, each.name)
+    _fill(plan, objective, named, align=align, curve=curve)
+    say(str(plan))
+
+    pairs = [Pair(objective, plan, a, b, threshold) for a, b in combinations(named, 2)]
+    for pair in pairs:
+        pair.measure_line()
+    for pair in pairs if align else ():
+        pair.measure_aligned()
+    for pair in pairs if curve else ():
+        pair.measure_curve()
+    left_out: list[str] = []
+    results = _pair_results(objective, named, pairs, plan, left_out)
+    sharpness = _sharpness(objective, named, plan, memory, left_out)
+    results |= {f"sharpness_{n}": found for n, found in enumerate(sharpness.values(), start=1)}
+
+    relations = [pair.relation for pair in pairs]
+    verdict = max((relation.verdict for relation in relations), key=RELATIONS.index)
+    recomputed = objective.has_batchnorm and objective.batchnorm != "keep"
+    findings = paths.group_findings(relations, verdict, recomputed=recomputed)
+    if len(pairs) == 1 and "distance" in results:
+        findings.append(paths.distance_finding(results["distance"], " and ".join(names)))
+    advice = {name: advice_for(PLAIN_DESCENT, found) for name, found in sharpness.items()}
+    findings += [points.sharpest_finding(advice)] if advice else []
+    summary = {
+        "verdict": verdict,
+        "averaging_is_safe": verdict == SAME_BASIN,
+        "checkpoints": names,
+        "pairs": [_pair_summary(pair) for pair in pairs],
+        "learning_rate": {name: asdict(each) for name, each in advice.items()},
+    }
+    return tree_of("compare", results, summary, findings + budget_finding(plan, left_out), plan)
+
+
+def _fill(
+    plan: Plan, objective: Objective, named: list[Named], *, align: bool, curve: bool
+) -> None:
+    pairs = len(named) * (len(named) - 1) // 2
+    point = planning.seconds_per_point(objective, named[0])
+    alone = objective.variant(held_out=False)
+    cell = point if objective.held_out is None else planning.seconds_per_point(alone, named[0])
+    forward = cell / 2 if objective.has_batchnorm and objective.batchnorm == "recompute" else cell
+    repair = 1 if objective.has_batchnorm else 3
+    later = [
+        Want("aligned line", "points", 0.16, point, 13, 5, repeats=pairs, overhead=3),
+        Want("repaired line", "points", 0.06, repair * point, 9, 5, repeats=pairs, overhead=2),
+    ]
+    plan.add(
+        Want("line", "points", 0.26, point, 21, 5, optional=False, repeats=pairs, overhead=7),
+        *(later[: 1 if objective.has_batchnorm and objective.batchnorm != "keep" else 2] * align),
+        *([Want("curve", "points", 0.1, point, 11, 5, repeats=pairs, overhead=1)] * curve),
+    )
+    if curve:
+        # Steps are on single batches, so their cost does not grow with the examples.
+        batch = min(objective.examples, 128)
+        step = _GRADIENT_COST * forward * batch / objective.examples
+        plan.add(Want("curve training", "steps", 0.2, step, 600, 20, repeats=pairs), whole=True)
+    product = _PRODUCT_COST * forward
+    plan.add(Want("plane", "points", 0.14, cell, 21 * 21, 25, overhead=6), at_most=1024)
+    plan.add(
+        Want("sharpness", "products", 0.14, product, 20, 8, repeats=len(named), overhead=2),
+        at_most=2048,
+    )
+
+
+def _pair_results(
+    objective: Objective, named: list[Named], pairs: list[Pair], plan: Plan, left_out: list[str]
+) -> dict[str, xr.Dataset]:
+    """The first of them are the most telling, and are drawn first."""
+    if len(pairs) == 1:
+        results = dict(pairs[0].results)
+    else:
+        results = {"matrix": _matrix(objective, named, pairs, plan)}
+        for (i, j), pair in zip(combinations(range(1, len(named) + 1), 2), pairs, strict=True):
+            results |= {f"pair_{i}_{j}/{key}": found for key, found in pair.results.items()}
+    side = planning.grid_side(plan.allowed("plane"))
+    if side < 2:
+        left_out.append("the plane")
+        return results
+    subset = objective.variant(examples=plan.steps["plane"].examples, held_out=False)
+    try:
+        found = plane(subset, *named[:3], points=side) if len(named) > 2 else None
+    except BasinscopeError:  # The three lie on one line.
+        found = None
+    first = next(iter(results))
+    return {first: results[first], "plane": found or pairs[0].plane(subset, side), **results}
+
+
+def _sharpness(
+    objective: Objective, named: list[Named], plan: Plan, memory: float | None, left_out: list[str]
+) -> dict[str, xr.Dataset]:
+    products = plan.allowed("sharpness")
+    if not products:
+        left_out.append("the sharpness")
+        return {}
+    training = objective.variant(
+        batchnorm="batch", examples=plan.steps["sharpness"].examples, held_out=False
+    )
+    try:
+        return {
+            each.name: titled(
+                eigenvalues(training, each, tol=1e-2, max_products=products, memory=memory),
+                "Sharpness",
+            )
+            for each in named
+        }
+    except BasinscopeError as error:  # The barriers stand without it.
+        left_out.append(f"the sharpness ({str(error).rstrip('.')})")
+        return {}
+
+
+def _matrix(objective: Objective, named: list[Named], pairs: list[Pair], plan: Plan) -> xr.Dataset:
+    names, size = [each.name for each in named], len(named)
+    value, error = np.zeros((size, size)), np.zeros((size, size))
+    line, relation = np.full((size, size), SAME, object), np.full((size, size), SAME_BASIN, object)
+    for (i, j), pair in zip(combinations(range(size), 2), pairs, strict=True):
+        straight, both = pair.relation.stages["line"], ([i, j], [j, i])
+        value[both], error[both] = straight.value, straight.se
+        line[both], relation[both] = straight.verdict, pair.relation.verdict
+    arrays = {"barrier": value, "barrier_se": error, "verdict": line, "relation": relation}
+    matrix = xr.Dataset(
+        {key: (("first", "second"), array) for key, array in arrays.items()},
+        {"first": names, "second": names},
+    )
+    measured = objective.variant(examples=plan.steps["line"].examples)
+    return labelled(matrix, "barrier_matrix", measured, dict(zip(names, named, strict=True)))
+
+
+def _pair_summary(pair: Pair) -> dict[str, Any]:
+    relation, distance = pair.relation, pair.results.get("distance")
+    return {
+        "first": relation.first,
+        "second": relation.second,
+        "verdict": relation.verdict,
+        "barriers": {stage: asdict(barrier) for stage, barrier in relation.stages.items()},
+        "weight_distance": float(pair.results["line"]["distance"]),
+        "functional": None if distance is None else scalars_of(distance),
+    }

@@ -1,0 +1,81 @@
+"""The demo: two optimizers from one initial point, on the digits."""
+
+import copy
+import json
+from pathlib import Path
+
+import torch
+import xarray as xr
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from basinscope import datasets
+from basinscope.core.objective import Objective
+from basinscope.core.weights import Named
+from basinscope.diagnosis.comparison import compare
+from basinscope.diagnosis.inspection import inspect
+from basinscope.diagnosis.trees import titled
+from basinscope.formats.checkpoints import save_weights
+from basinscope.progress import task
+from basinscope.slices.planes import plane
+from basinscope.training.loop import initialise, train
+
+EPOCHS = 20
+BATCH_SIZE = 64
+
+
+def network() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU()),
+        *(nn.Conv2d(8, 16, 3, stride=2, padding=1), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(256, 32), nn.ReLU(), nn.Linear(32, 10)),
+    )
+
+
+def objective() -> Objective:
+    """The demo's objective, which also serves as a SPEC for its checkpoints."""
+    data, held_out = datasets.load("digits"), datasets.load("digits", "test")
+    return Objective(initialise(network, seed=0), cross_entropy, data, held_out=held_out)
+
+
+def demonstrate(out: Path) -> xr.DataTree:
+    """Train both runs into `out`, compare them, and inspect the one that Adam reached."""
+    function = objective()
+    data = datasets.load("digits")
+    sgd, adam = (_train(function.model, name, data, out) for name in ("sgd", "adam"))
+    compared = compare(function, sgd, adam, budget=25)
+    inspected = inspect(function, adam, budget=20)
+    start = Named(function.point(), "initial point")
+    both = plane(function.variant(examples=512, held_out=False), start, sgd, adam, points=31)
+    summary, closer = (json.loads(tree.attrs["summary"]) for tree in (compared, inspected))
+    findings = summary["findings"] + closer.pop("findings")
+    summary |= {"kind": "demo", "inspect": closer}
+    summary["findings"] = [finding for finding in findings if finding["topic"] != "Coverage"]
+    root = xr.Dataset(attrs=compared.attrs | {"kind": "demo", "summary": json.dumps(summary)})
+    both = titled(both, "The plane through the initial point and both runs")
+    return xr.DataTree.from_dict(
+        {"/": root, "runs": both, "compare": compared, "inspect": inspected}
+    )
+
+
+def _train(initial: nn.Module, name: str, data: tuple[Tensor, Tensor], out: Path) -> Path:
+    model = copy.deepcopy(initial)
+    optimizer = (
+        torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+        if name == "sgd"
+        else torch.optim.Adam(model.parameters(), 0.01)
+    )
+    with task(f"Training with {name}", EPOCHS) as advance:
+        train(
+            model,
+            optimizer,
+            cross_entropy,
+            data,
+            epochs=EPOCHS,
+            batch_size=BATCH_SIZE,
+            order_seed=0,
+            on_epoch=lambda _: advance(),
+        )
+    path = out / f"{name}.pt"
+    save_weights({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+    return path

@@ -1,0 +1,177 @@
+"""Fitting examples and points to a time budget."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from basinscope.core.checks import positive_number, whole_number
+from basinscope.core.devices import synchronise
+from basinscope.core.objective import Objective
+from basinscope.core.weights import Point
+from basinscope.curvature.operators import MatrixOptions, hessian
+
+# The rest of the budget absorbs set-up, drawing and the error of the timings.
+PLANNED_SHARE = 0.75
+USUAL_LEAST_EXAMPLES = 256
+_PROBE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Want:
+    """A measurement: the count it would like, and the least that is worth taking."""
+
+    name: str
+    unit: str
+    share: float  # Of the budget. What it leaves goes to the next.
+    cost: float  # Seconds for each example and unit.
+    wanted: int
+    least: int
+    optional: bool = True
+    repeats: int = 1
+    overhead: float = 0  # Units' worth of set-up.
+
+    def seconds(self, examples: int, count: int) -> float:
+        return self.cost * examples * self.repeats * (count + self.overhead) if count else 0.0
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    unit: str
+    examples: int
+    count: int
+    least: int
+    optional: bool
+    repeats: int
+    seconds: float
+
+
+class Plan:
+    """What will be measured, on how many examples, and how long that should take."""
+
+    def __init__(self, objective: Objective, budget: float, examples: int | None) -> None:
+        self.budget = positive_number("budget", budget)
+        self.available = objective.examples
+        self._fixed = None if examples is None else whole_number("examples", examples)
+        self._batch = objective.data.blocks[0].sizes[0]
+        self._started = time.monotonic()
+        self._spare = 0.0
+        self.steps: dict[str, Step] = {}
+
+    @property
+    def seconds_left(self) -> float:
+        return self.budget - (time.monotonic() - self._started)
+
+    def add(self, *wants: Want, at_most: int | None = None, whole: bool = False) -> None:
+        """Plan measurements on one shared subset, or on the `whole` data."""
+        pool = PLANNED_SHARE * max(self.seconds_left, 0)
+        room = self._spare + pool * sum(want.share for want in wants)
+        most = min(at_most or self.available, self.available)
+        examples = most if whole else self._examples(wants, room, most)
+        for want in wants:
+            self._spare += pool * want.share
+            each = want.cost * examples * want.repeats
+            count = min(want.wanted, int(self._spare / each - want.overhead))
+            if count < want.least:
+                count = 0 if want.optional else want.least
+            seconds = want.seconds(examples, count)
+            self._spare -= seconds
+            self.steps[want.name] = Step(
+                want.name,
+                want.unit,
+                examples,
+                count,
+                want.least,
+                want.optional,
+                want.repeats,
+                seconds,
+            )
+
+    def _examples(self, wants: tuple[Want, ...], room: float, most: int) -> int:
+        """Counts give way before the examples fall below the usual least."""
+        if self._fixed is not None:
+            return min(self._fixed, self.available)
+        ample = room / sum(want.seconds(1, want.wanted) for want in wants)
+        needed = [want for want in wants if not want.optional] or wants
+        sparing = room / sum(want.seconds(1, 2 * want.least) for want in needed)
+        examples = int(max(ample, min(sparing, USUAL_LEAST_EXAMPLES), 2))
+        if examples >= most:
+            return most
+        # Whole batches: batch norm makes a short one much sharper.
+        return examples - examples % self._batch if examples > self._batch else examples
+
+    def allowed(self, name: str) -> int:
+        """The planned count, cut down if the work has fallen behind."""
+        step, names = self.steps[name], list(self.steps)
+        ahead = sum(self.steps[later].seconds for later in names[names.index(name) :])
+        if not step.count or ahead <= 0.9 * self.seconds_left:
+            return step.count
+        count = int(step.count * 0.9 * self.seconds_left / ahead)
+        return count if count >= step.least else 0 if step.optional else step.least
+
+    def record(self) -> dict[str, Any]:
+        steps = [asdict(step) for step in self.steps.values()]
+        return {"budget": self.budget, "available_examples": self.available, "steps": steps}
+
+    def __str__(self) -> str:
+        lines = [f"Plan for {self.budget:.0f} s of measuring, with {self.available:,} examples:"]
+        for step in self.steps.values():
+            times = f"{step.repeats} × " if step.repeats > 1 else ""
+            what = (
+                f"up to {times}{step.count} {step.unit} on {step.examples:,} examples, "
+                f"{max(step.seconds, 1):.0f} s"
+            )
+            lines.append(f"  {step.name:<22}{what if step.count else 'left out: it does not fit'}")
+        if sum(step.seconds for step in self.steps.values()) > self.seconds_left:
+            lines.append("Even the least that gives a verdict will take longer than the budget.")
+        return "\n".join(lines)
+
+
+def grid_side(points: int) -> int:
+    """The largest odd side, so that the centre is a cell."""
+    side = math.isqrt(points)
+    return side - 1 + side % 2
+
+
+def seconds_per_point(objective: Objective, point: Point) -> float:
+    """For each example of `data`, its share of the held-out data included."""
+
+    def prepared(subset: Objective) -> Callable[[], object]:
+        return lambda: subset.measure(point)
+
+    return _seconds_per_example(objective, prepared)
+
+
+def seconds_per_product(objective: Objective, point: Point, options: MatrixOptions) -> float:
+    def prepared(subset: Objective) -> Callable[[], object]:
+        operator = hessian(subset, point, **options)
+        vector = torch.ones(1, operator.size, dtype=operator.dtype, device=operator.device)
+        return lambda: operator.apply(vector)
+
+    return _seconds_per_example(objective, prepared)
+
+
+def _seconds_per_example(
+    objective: Objective, prepared: Callable[[Objective], Callable[[], object]]
+) -> float:
+    """Time ever larger subsets, until one takes long enough to trust."""
+    examples = 2
+    while True:
+        subset = objective.variant(examples=examples)
+        run = prepared(subset)
+        run()  # The first run checks the loss and sets kernels up.
+        synchronise(objective.device)
+        start = time.perf_counter()
+        run()
+        synchronise(objective.device)
+        seconds = time.perf_counter() - start
+        if subset.examples == objective.examples or seconds > _PROBE_SECONDS * (
+            1 + 4 * (examples < 16)
+        ):
+            return seconds / subset.examples
+        del run
+        examples *= 16 if examples < 16 and seconds < _PROBE_SECONDS else 4

@@ -1,0 +1,53 @@
+"""The results of one diagnosis as a tree, with the verdict at its root."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import xarray as xr
+
+from basinscope.core.results import FORMAT_VERSION, KIND
+from basinscope.diagnosis.planning import Plan
+from basinscope.findings.finding import Finding
+from basinscope.formats.summaries import to_json
+
+
+def tree_of(
+    kind: str,
+    results: Mapping[str, xr.Dataset],
+    summary: Mapping[str, Any],
+    findings: Sequence[Finding],
+    plan: Plan,
+) -> xr.DataTree:
+    attributes = {
+        KIND: kind,
+        "format_version": FORMAT_VERSION,
+        "verdict": summary["verdict"],
+        "summary": to_json({KIND: kind, **summary, "findings": list(findings)}, indent=None),
+        "plan": to_json(plan.record(), indent=None),
+    }
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attributes), **results})
+
+
+def summary_of(tree: xr.DataTree) -> dict[str, Any]:
+    return {**json.loads(tree.attrs["summary"]), "plan": json.loads(tree.attrs["plan"])}
+
+
+def scalars_of(result: xr.Dataset) -> dict[str, Any]:
+    return {str(name): value.item() for name, value in result.items() if value.ndim == 0}
+
+
+def titled(result: xr.Dataset, title: str) -> xr.Dataset:
+    return result.assign_attrs(title=title)
+
+
+def budget_finding(plan: Plan, left_out: Sequence[str]) -> list[Finding]:
+    """What the budget, or the model, kept out of the measurements."""
+    taken = [step.examples for step in plan.steps.values() if step.count]
+    if min(taken) == plan.available and not left_out:
+        return []
+    least, most = min(taken), max(taken)
+    used = f"{least:,}" if least == most else f"between {least:,} and {most:,}"
+    headline = f"The measurements used {used} of the {plan.available:,} examples."
+    omitted = f"Left out: {'; '.join(left_out)}. " if left_out else ""
+    return [Finding("Coverage", headline, f"{omitted}A larger budget takes more.")]
