@@ -138,6 +138,14 @@ def test_bad_options_are_named(options):
         run(small_nin(), **options)
 
 
+@pytest.mark.parametrize(("width", "channels_last"), [(1, True), (0.125, False)])
+def test_a_narrow_resnet_avoids_the_format_in_which_torch_crashes(width, channels_last):
+    model, seen = initialise(lambda: models.resnet(8, width=width, channels=1), 0), set()
+    model.stage2.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].stride(1) == 1))
+    run(model, epochs=1)
+    assert seen == {channels_last}
+
+
 def test_empty_data_is_refused():
     with pytest.raises(BasinscopeError, match="0 inputs"):
         batches_seen(0, epochs=1, batch_size=2, order_seed=0)

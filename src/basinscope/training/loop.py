@@ -75,7 +75,7 @@ def train(
     whole_number("batch_size", batch_size)
     _check_data(data)
     device = next(model.parameters()).device
-    channels_last &= data[0].ndim == 4 and any(isinstance(m, nn.Conv2d) for m in model.modules())
+    channels_last &= data[0].ndim == 4 and _suits_channels_last(model)
     history = History(epoch=start_epoch)
 
     def closure(inputs: Tensor, targets: Tensor) -> Tensor:
@@ -121,6 +121,18 @@ def steps_per_epoch(examples: int, batch_size: int) -> int:
     """
     full, rest = divmod(examples, batch_size)
     return max(1, full + (rest > 1))
+
+
+def _suits_channels_last(model: nn.Module) -> bool:
+    """In that order, torch 2.13 corrupts memory in the gradient of a narrow strided 1×1 kernel.
+
+    It was seen below 8 input channels with AVX2. AVX-512 works in blocks twice as wide.
+    """
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    return bool(layers) and not any(
+        layer.kernel_size == (1, 1) and max(layer.stride) > 1 and layer.weight.shape[1] < 16
+        for layer in layers
+    )
 
 
 def _shuffled_batches(examples: int, batch_size: int) -> tuple[Tensor, ...]:
