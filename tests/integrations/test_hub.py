@@ -212,6 +212,12 @@ def test_options_choose_the_text_and_the_weights(llama, story):
     assert float(objective.evaluate().held_out_loss) == loss_of(objective)
 
 
+def test_more_text_is_read_when_more_examples_are_asked_for(llama, story):
+    story.write_text(f"{TEXT} " * 200)
+    assert hub_objective(llama, story).examples == 4096 // 32
+    assert hub_objective(llama, story, examples=140).examples == 140
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -72,7 +72,7 @@ def _examples(file: Path, model: Any, tokenizer: Any, window: int, options: HubO
         examples = hub_examples.labelled_examples(_rows(file, model, options), tokenizer, window)
     else:
         # The first token of a causal text is never predicted.
-        count = options.tokens + (task == "causal")
+        count = options.token_count(window) + (task == "causal")
         tokens = hub_examples.first_tokens(
             file, tokenizer, count, text_column=options.text_column, encoding=options.encoding
         )
@@ -99,7 +99,7 @@ def _rows(file: Path, model: Any, options: HubOptions) -> list[tuple[tuple[str, 
         encoding=options.encoding,
     )
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(options.seed))
-    return [rows[index] for index in sorted(order[: options.rows].tolist())]
+    return [rows[index] for index in sorted(order[: options.row_count()].tolist())]
 
 
 def _classes(config: Any, labels: tuple[str, ...] | None) -> Classes:

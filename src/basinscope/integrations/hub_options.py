@@ -15,8 +15,8 @@ class HubOptions:
     """How a file becomes examples, and which weights vary."""
 
     task: str = "auto"
-    tokens: int = 4096
-    rows: int = 512
+    tokens: int | None = None
+    rows: int | None = None
     window: int | None = None
     held_out: str | None = None
     text_column: str | None = None
@@ -32,6 +32,13 @@ class HubOptions:
     def __post_init__(self) -> None:
         if self.task != "auto" and self.task not in TASKS:
             raise BasinscopeError(f"task is {self.task!r}. Choose from: auto, {', '.join(TASKS)}.")
+
+    def token_count(self, window: int) -> int:
+        """Unless told, enough for the examples that were asked for."""
+        return self.tokens or max(4096, (self.examples or 0) * window)
+
+    def row_count(self) -> int:
+        return self.rows or max(512, self.examples or 0)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
