@@ -141,7 +141,7 @@ def test_a_decoder_without_a_padding_token_classifies_rows(tmp_path, reviews):
     assert classifier_loss(model) == loss_of(hub_objective(save(model, tmp_path), reviews))
 
 
-def test_logits_of_one_batch_at_a_time(llama, story, monkeypatch):
+def test_the_logits_alive_do_not_grow_with_the_text(llama, story, monkeypatch):
     alive, peaks = weakref.WeakSet(), []
     forward = transformers.LlamaForCausalLM.forward
 
@@ -152,13 +152,18 @@ def test_logits_of_one_batch_at_a_time(llama, story, monkeypatch):
         return output
 
     monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", watched)
-    objective = hub_objective(llama, story, window=2, batch_size=1)
     other = build("LlamaForCausalLM", seed=1)
-    bs.line(objective, None, other, points=3)
-    bs.functional_distance(objective, None, other)
-    one_batch = 2 * len(WORDS) * 4
-    assert len(peaks) >= 12 * 3
-    assert one_batch <= max(peaks) <= 4 * one_batch
+
+    def peak(tokens):
+        peaks.clear()
+        objective = hub_objective(llama, story, tokens=tokens, window=2, batch_size=1)
+        bs.line(objective, None, other, points=3)
+        bs.functional_distance(objective, None, other)
+        return max(peaks)
+
+    story.write_text(f"{TEXT} " * 3)
+    all_logits = 64 * len(WORDS) * 4
+    assert 0 < peak(16) == peak(64) < all_logits / 2
 
 
 def test_lora_varies_only_the_adapter(tmp_path, llama, story):
