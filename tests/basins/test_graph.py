@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -55,9 +57,7 @@ def test_recording_leaves_buffers_and_the_random_state(fails):
     model.register_buffer("calls", torch.zeros(()))
     x = torch.randn(4, 3)
     state, random = {k: v.clone() for k, v in model.state_dict().items()}, torch.get_rng_state()
-    if fails:
-        pytest.raises(KeyError, traced, model, x)
-    else:
+    with pytest.raises(KeyError) if fails else nullcontext():
         traced(model, x)
     torch.testing.assert_close(dict(model.state_dict()), state, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random)

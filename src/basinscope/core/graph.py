@@ -51,6 +51,10 @@ class Graph:
     weights: dict[str, Value] = field(default_factory=dict)
     outputs: list[Value] = field(default_factory=list)
 
+    @property
+    def used(self) -> set[str]:
+        return {name for name, value in self.weights.items() if value.users}
+
 
 # Called after each operation with its real arguments and outputs, which it may edit in place.
 Observer = Callable[[Node, dict[str, Any], list[Tensor]], None]
@@ -64,7 +68,7 @@ def record(
     The model's buffers and the random state are afterwards as they were, also after an error.
     """
     recorder = _Recorder(model, inputs, observe)
-    with torch.inference_mode(False), torch.no_grad(), _restoring(model), _unfused():
+    with torch.inference_mode(False), torch.no_grad(), _restoring(model), _unfused(model):
         with recorder:
             output = run()
         recorder.graph.outputs = [recorder.value(tensor) for tensor in tensors_in(output)]
@@ -165,12 +169,13 @@ def _restoring(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _unfused() -> Iterator[None]:
+def _unfused(model: nn.Module) -> Iterator[None]:
     """Turn off the kernels that run a whole transformer or recurrent layer as one operation."""
     backends: Any = torch.backends
     before = backends.mha.get_fastpath_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled
     backends.mha.set_fastpath_enabled(False)
-    backends.mkldnn.enabled = backends.cudnn.enabled = False
+    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        backends.mkldnn.enabled = backends.cudnn.enabled = False
     try:
         yield
     finally:

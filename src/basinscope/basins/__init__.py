@@ -1,0 +1,1 @@
+"""Whether two networks share a basin: distance, alignment, repair, merging and curves."""
