@@ -1,0 +1,91 @@
+"""Training the control points of a curve."""
+
+import time
+from collections.abc import Iterator, Sequence
+from math import cos, pi
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from basinscope.core.accounting import Piece
+from basinscope.core.objective import Objective
+from basinscope.core.weights import Point
+from basinscope.errors import BasinscopeError
+from basinscope.slices.subspaces import Subspace
+
+_BATCH_SIZE = 128
+
+
+def schedule(steps: int, seconds: float | None) -> Iterator[float]:
+    """The share of the budget that is spent, before each step. There is at least one."""
+    began = time.monotonic()
+    for step in range(steps):
+        spent = max(step / steps, (time.monotonic() - began) / seconds if seconds and step else 0)
+        if spent >= 1:
+            return
+        yield spent
+
+
+class Trainer:
+    """Moves the inner control points, in place, one batch at a time."""
+
+    def __init__(self, objective: Objective, controls: list[Point], rate: float) -> None:
+        objective = objective.variant(batchnorm="batch", held_out=False)
+        self.local = objective.local(controls[0])
+        self.tensors = dict(self.local.module.state_dict(keep_vars=True))
+        self.bends, self.subspace = controls[1:-1], _all_moving(controls, objective.layout.names)
+        fits = objective.evaluator().accounts.batch_size or _BATCH_SIZE
+        pieces = self.local.pieces(min(fits, _BATCH_SIZE))
+        self.count, self.pieces = len(pieces), _endless(pieces, objective.seed)
+        sizes = _sizes(controls[0], controls[-1], objective.layout.names)
+        self.rates = [rate * size for size in sizes.values()]
+        self.optimizer = torch.optim.Adam(
+            [{"params": [bend[name] for bend in self.bends]} for name in sizes], betas=(0.9, 0.99)
+        )
+
+    def step(self, shares: list[float], progress: float) -> float:
+        self.subspace.write(self.tensors, shares)
+        piece = next(self.pieces)
+        parameters = self.local.parameters
+        with torch.enable_grad(), self.local.running():
+            loss = self.local.loss(piece) * self.count + self.local.penalty()
+            gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+        if not loss.isfinite():
+            raise BasinscopeError(
+                f"The loss on the curve became {float(loss.detach())} in training. "
+                "Lower learning_rate, or check that the loss is finite between the ends."
+            )
+        for name, gradient in zip(parameters, gradients, strict=True):
+            for bend, share in zip(self.bends, shares[1:-1], strict=True):
+                if gradient is not None:
+                    bend[name].grad = gradient.to_dense().contiguous() * share
+        factor = min(0.05 + 20 * progress, 1) * (1 + cos(pi * progress)) / 2
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * factor
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return float(loss.detach())
+
+
+def _all_moving(controls: list[Point], trained: Sequence[str]) -> Subspace:
+    """The bends start on the line, so tensors that are alike now may yet part."""
+    terms = {name: [control[name] for control in controls] for name in trained}
+    return Subspace(controls[0], {**Subspace.through(controls).terms, **terms})
+
+
+def _sizes(start: Point, end: Point, names: Sequence[str]) -> dict[str, float]:
+    """The root mean square of each tensor, but no less than a tenth of the median's."""
+
+    def size(tensor: Tensor) -> float:
+        return float(tensor.square().mean().sqrt().nan_to_num())
+
+    sizes = {name: (size(start[name]) + size(end[name])) / 2 for name in names}
+    least = 0.1 * float(np.median([value for value in sizes.values() if value] or [1]))
+    return {name: max(value, least) for name, value in sizes.items()}
+
+
+def _endless(pieces: list[Piece], seed: int) -> Iterator[Piece]:
+    random = np.random.default_rng(seed)
+    while True:
+        yield from (pieces[index] for index in random.permutation(len(pieces)))

@@ -1,0 +1,152 @@
+"""Curves of low loss between two networks (Garipov et al., 2018)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.stats import binom
+
+from basinscope.basins.alignment import finite_points
+from basinscope.basins.curve_training import Trainer, schedule
+from basinscope.basins.repair import refreshing
+from basinscope.core.checks import one_of, positive_number, whole_number
+from basinscope.core.measurement import Array
+from basinscope.core.objective import Objective
+from basinscope.core.results import labelled
+from basinscope.core.weights import Named, Point, Weights
+from basinscope.errors import BasinscopeError
+from basinscope.progress import task
+from basinscope.slices import grids
+from basinscope.slices.barriers import path_dataset
+from basinscope.slices.planes import plane
+from basinscope.slices.sampling import anchors_of, sample, with_anchors
+from basinscope.slices.subspaces import Subspace, distance
+
+CURVES = ("bezier", "chain")
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def connect(
+    objective: Objective,
+    a: Weights,
+    b: Weights,
+    *,
+    curve: str = "bezier",
+    bends: int = 1,
+    steps: int = 500,
+    seconds: float | None = None,
+    learning_rate: float = 0.1,
+    points: int = 25,
+) -> xr.Dataset:
+    """The loss along a curve from `a` to `b` that is trained to keep it low, and its barrier.
+
+    `curve` is "bezier" or "chain", with `bends` control points between the fixed ends. Adam
+    minimises the mean loss over t in [0, 1] on `data` (Garipov et al., 2018), for `steps` batches
+    or `seconds`, whichever ends first. `learning_rate` is relative to the size of each tensor's
+    entries. Batch-norm statistics are estimated again at each t. For the weights along the curve
+    and the plane through it, use `train_curve`.
+    """
+    grids.axis((0, 1), points)
+    options: dict[str, Any] = {"curve": curve, "bends": bends, "steps": steps, "seconds": seconds}
+    trained = train_curve(objective, a, b, learning_rate=learning_rate, **options)
+    return trained.measure(points=points)
+
+
+def mixtures(curve: str, bends: int, t: Array) -> Array:
+    """The share of each control point, ends included, at each t."""
+    places = np.arange(bends + 2)
+    if curve == "bezier":
+        return np.asarray(binom.pmf(places, bends + 1, t[:, None]))
+    return np.maximum(1 - np.abs(t[:, None] * (bends + 1) - places), 0)
+
+
+@dataclass(frozen=True, repr=False)
+class Curve:
+    """A trained curve."""
+
+    objective: Objective
+    ends: dict[str, Point]
+    bends: list[Point]
+    losses: list[float]  # of each training step
+    options: dict[str, Any]
+
+    def at(self, t: float) -> dict[str, Any]:
+        """The state dict at `t`, with batch-norm statistics that fit it."""
+        if not 0 <= t <= 1:
+            raise BasinscopeError(f"t is {t!r}; the curve runs from 0 to 1.")
+        point = self._subspace().at(self._mixtures(np.array([t], float))[0].tolist())
+        if self.objective.has_batchnorm:
+            point = self.objective.with_statistics(point)
+        return self.objective.state_dict(point)
+
+    def measure(self, *, points: int = 25) -> xr.Dataset:
+        """The result of `connect`. A chain's corners are always among the points."""
+        corners = np.linspace(0, 1, len(self.bends) + 2 if self.options["curve"] == "chain" else 2)
+        t = grids.axis((0, 1), points, including=tuple(corners))
+        objective = self.objective
+        samples = sample(objective, self._subspace(), self._mixtures(t), "Curve", keep_units=True)
+        result = path_dataset(samples, "t", t).assign(
+            distance=distance(objective.layout, *self.ends.values()),
+            training_loss=xr.DataArray(self.losses, {"step": np.arange(len(self.losses)) + 1}),
+        )
+        result = with_anchors(result, objective, self.ends, t=(0, 1))
+        return labelled(result, "connect", objective, self.ends, self.options | {"points": points})
+
+    def plane(self, *, points: int | Sequence[int] = 25, margin: float = 0.2) -> xr.Dataset:
+        """The loss on the plane that holds the curve, whose path is `curve_x` and `curve_y`."""
+        if len(self.bends) > 1:
+            raise BasinscopeError(
+                f"A curve with {len(self.bends)} bends does not lie in one plane. Use bends=1."
+            )
+        a, b = (Named(point, name) for name, point in self.ends.items())
+        bend = Named(self.bends[0], "bend")
+        result = plane(self.objective, a, b, bend, points=points, margin=margin)
+        t = np.linspace(0, 1, 101)
+        shares = self._mixtures(t)[:, [0, 2, 1]]
+        path = {f"curve_{dim}": ("t", shares @ result[f"anchor_{dim}"].values) for dim in "xy"}
+        return result.assign_coords(t=t).assign(path)
+
+    def _subspace(self) -> Subspace:
+        a, b = self.ends.values()
+        return Subspace.through([a, *self.bends, b])
+
+    def _mixtures(self, t: Array) -> Array:
+        return mixtures(self.options["curve"], len(self.bends), t)
+
+
+def train_curve(
+    objective: Objective,
+    a: Weights,
+    b: Weights,
+    *,
+    curve: str = "bezier",
+    bends: int = 1,
+    steps: int = 500,
+    seconds: float | None = None,
+    learning_rate: float = 0.1,
+) -> Curve:
+    """The curve that `connect` measures, starting from the straight line."""
+    options: dict[str, Any] = {
+        "curve": one_of("curve", curve, CURVES),
+        "bends": whole_number("bends", bends),
+        "steps": whole_number("steps", steps),
+        "seconds": None if seconds is None else positive_number("seconds", seconds),
+        "learning_rate": positive_number("learning_rate", learning_rate),
+    }
+    ends = finite_points(objective, dict(anchors_of(objective, (a, b), "ab")))
+    line = Subspace.through(list(ends.values()))
+    names = objective.layout.names
+    inner = [line.at((1 - t, t)) for t in np.linspace(0, 1, bends + 2)[1:-1]]
+    inner = [point | {name: point[name].clone() for name in names} for point in inner]
+    start, end = ends.values()
+    trainer = Trainer(objective, [start, *inner, end], learning_rate)
+    losses = []
+    with task("Training the curve", steps) as advance:
+        for step, progress in enumerate(schedule(steps, seconds)):
+            # Golden-ratio steps cover the curve more evenly than random draws do.
+            t = np.array([(0.5 + step * _GOLDEN) % 1])
+            losses.append(trainer.step(mixtures(curve, bends, t)[0].tolist(), progress))
+            advance()
+    return Curve(refreshing(objective), ends, inner, losses, options)

@@ -1,0 +1,106 @@
+"""Average several networks into one."""
+
+from collections.abc import Mapping
+from itertools import chain, count
+
+import numpy as np
+import xarray as xr
+
+from basinscope.basins.alignment import METHODS, alignment_of, finite_points
+from basinscope.basins.repair import Repair
+from basinscope.basins.state_dicts import Explained
+from basinscope.core.checks import one_of
+from basinscope.core.objective import Objective
+from basinscope.core.results import labelled
+from basinscope.core.weights import Named, Point, Weights, distinct_names
+from basinscope.errors import BasinscopeError
+from basinscope.slices.sampling import sample_points
+from basinscope.slices.subspaces import Subspace
+
+_MOST_ROUNDS = 5
+
+
+def merge(
+    objective: Objective,
+    *checkpoints: Weights,
+    method: str = "weights",
+    align: bool = True,
+    repair: bool = True,
+) -> Explained:
+    """The aligned, averaged and repaired checkpoints, as a state dict.
+
+    Each is aligned to the first by `method`, and three or more then in turn to the mean of the
+    others (Ainsworth et al., 2023). Repair estimates batch-norm statistics again on `data`, and
+    rescales the other hidden units (Jordan et al., 2023) if that lowers the loss on `data`. The
+    state dict's `result` has the loss of each parent and after each stage.
+    """
+    one_of("method", method, METHODS)
+    if len(checkpoints) < 2:
+        raise BasinscopeError(
+            f"merge needs two or more checkpoints and got {len(checkpoints)}. "
+            "Pass them one by one: merge(objective, a, b), or merge(objective, *paths)."
+        )
+    names = distinct_names(checkpoints, (f"checkpoint {number}" for number in count(1)))
+    parents = finite_points(objective, dict(zip(names, checkpoints, strict=True)))
+    points = list(parents.values())
+    aligned = _aligned(objective, points, method) if align else points
+    merged, rescaled = _repaired(objective, aligned) if repair else (_mean(aligned), False)
+
+    def explain() -> xr.Dataset:
+        # Each network as it would be used: with the statistics that it stores.
+        stored = objective.variant(batchnorm="keep")
+        stages = {"averaged": points} | ({"aligned": aligned} if align else {})
+        result = _losses(stored, parents, stages, merged).assign(rescaled=rescaled)
+        options = {"method": method, "align": align, "repair": repair}
+        return labelled(result, "merge", stored, parents, options)
+
+    return Explained(objective.state_dict(merged), explain)
+
+
+def _mean(points: list[Point]) -> Point:
+    return Subspace.through(points).at([1 / len(points)] * len(points))
+
+
+def _aligned(objective: Objective, points: list[Point], method: str) -> list[Point]:
+    first, *others = points
+    points = [first, *(alignment_of(objective, first, other, method).point for other in others)]
+    # The mean of unrepaired networks has weights worth matching, but faded activations.
+    for _ in range(_MOST_ROUNDS if len(points) > 2 and method == "weights" else 0):
+        changed = False
+        for index in range(1, len(points)):
+            rest = _mean(points[:index] + points[index + 1 :])
+            found = alignment_of(objective, rest, points[index], method)
+            points[index], changed = found.point, changed or bool(found.orders)
+        if not changed:
+            break
+    return points
+
+
+def _repaired(objective: Objective, points: list[Point]) -> tuple[Point, bool]:
+    """The repaired mean, and whether its units were rescaled."""
+    repair = Repair(objective, points)
+    candidates = [_mean(points)]
+    if repair.targets:
+        candidates.append(repair.at([1 / len(points)] * len(points)))
+    if objective.has_batchnorm:
+        candidates = [objective.with_statistics(candidate) for candidate in candidates]
+    if len(candidates) == 1:
+        return candidates[0], False
+    stored = objective.variant(batchnorm="keep", held_out=False)
+    plain, rescaled = (stored.measure(candidate)[""].loss for candidate in candidates)
+    return (candidates[1], True) if rescaled < plain else (candidates[0], False)
+
+
+def _losses(
+    objective: Objective,
+    parents: Mapping[str, Point],
+    stages: Mapping[str, list[Point]],
+    merged: Point,
+) -> xr.Dataset:
+    roles = ["parent"] * len(parents) + ["stage"] * len(stages) + ["merged"]
+    # A parent's file may well be called "merged".
+    names = distinct_names([Named({}, name) for name in (*stages, "merged", *parents)], roles)
+    names = names[len(stages) + 1 :] + names[: len(stages) + 1]
+    points = chain(parents.values(), map(_mean, stages.values()), [merged])
+    samples = sample_points(objective, points, len(roles), "Losses")
+    return samples.dataset(network=np.array(names)).assign_coords(role=("network", roles))

@@ -1,0 +1,224 @@
+"""Restore the statistics of activations in a mixture of networks (Jordan et al., 2023).
+
+Matched units are not perfectly correlated, so their average varies less than either, and the
+signal fades from layer to layer. Repair gives each unit the mixture of its parents' means and of
+their standard deviations, by changing its weights and bias.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from basinscope.basins.passes import at_most, batches_of, traced
+from basinscope.core.graph import Graph, Node, Value
+from basinscope.core.graph_layers import (
+    Layer,
+    layer_at,
+    layers_of,
+    readers,
+    sole_user,
+)
+from basinscope.core.objective import Objective
+from basinscope.core.results import labelled
+from basinscope.core.weights import Point, Weights
+from basinscope.slices import grids
+from basinscope.slices.barriers import path_dataset
+from basinscope.slices.sampling import anchors_of, sample_points, with_anchors
+from basinscope.slices.subspaces import Subspace, distance
+
+_MOST_EXAMPLES = 4096
+
+
+def repaired_line(
+    objective: Objective, start: Weights, end: Weights, *, points: int = 25
+) -> xr.Dataset:
+    """`line`, with the statistics of the activations repaired at each point.
+
+    Batch-norm statistics are estimated again on `data`. Each unit of the other hidden layers is
+    rescaled and shifted to the interpolated mean and standard deviation of its two ends (Jordan
+    et al., 2023). Align the ends first.
+    """
+    alpha = grids.axis((0, 1), points, including=(0, 1))
+    anchors = anchors_of(objective, (start, end), ("start", "end"))
+    ends = list(anchors.values())
+    repair, objective = Repair(objective, ends), refreshing(objective)
+    mixtures = (repair.at((1 - share, share)) for share in alpha.tolist())
+    samples = sample_points(objective, mixtures, len(alpha), "Repaired line", keep_units=True)
+    result = path_dataset(samples, "alpha", alpha)
+    result = result.assign(distance=distance(objective.layout, *ends))
+    result = with_anchors(result, objective, anchors, alpha=(0, 1))
+    return labelled(result, "line", objective, anchors, {"points": points, "repair": True})
+
+
+def refreshing(objective: Objective) -> Objective:
+    """The objective, but never with stored statistics, which fit no point between networks."""
+    stale = objective.has_batchnorm and objective.batchnorm == "keep"
+    return objective.variant(batchnorm="recompute") if stale else objective
+
+
+class _Target(NamedTuple):
+    """Where a layer's correction is stored."""
+
+    axis: int  # of the weight, along which its units lie
+    bias: str | None
+    adds_bias: bool
+
+
+class _Moments(NamedTuple):
+    count: int
+    mean: Tensor
+    deviation: Tensor
+
+    def pooled(self, other: "_Moments") -> "_Moments":
+        share = other.count / (self.count + other.count)
+        within = torch.lerp(self.deviation.square(), other.deviation.square(), share)
+        between = share * (1 - share) * (self.mean - other.mean).square()
+        mean = torch.lerp(self.mean, other.mean, share)
+        return _Moments(self.count + other.count, mean, (within + between).sqrt())
+
+
+@dataclass(frozen=True)
+class _Correction:
+    scale: Tensor
+    shift: Tensor
+
+
+# For each layer, the moments of all that it had written after each batch.
+_History = dict[str, list[_Moments]]
+
+
+class Repair:
+    """Repaired mixtures of some networks. Batch-norm statistics are left to the objective."""
+
+    def __init__(self, objective: Objective, parents: Sequence[Point]) -> None:
+        self.subspace = Subspace.through(parents)
+        # Batch norm then adapts, within the pass, to the corrections before it.
+        objective = at_most(objective, _MOST_EXAMPLES).variant(batchnorm="batch", held_out=False)
+        self._local = objective.local(parents[0])
+        self._batches = objective.evaluator().statistics_batches
+        graph = traced(self._local, batches_of(objective, 8)[0])
+        self.targets = _targets(graph, set(objective.layout.names))
+        self._parents = [self._run(parent)[0] for parent in parents] if self.targets else []
+
+    def at(self, shares: Sequence[float]) -> Point:
+        point = self.subspace.at(shares)
+        if not self.targets or max(shares) == 1:
+            return point
+        for name, correction in self._run(point, shares)[1].items():
+            axis, bias, adds_bias = self.targets[name]
+            point[name] = point[name] * _along(correction.scale, axis, point[name].ndim)
+            if bias is not None:
+                scale = correction.scale if adds_bias else 1
+                point[bias] = (point[bias].flatten() * scale + correction.shift).view_as(
+                    point[bias]
+                )
+        return point
+
+    def _run(
+        self, point: Point, shares: Sequence[float] = ()
+    ) -> tuple[_History, dict[str, _Correction]]:
+        """One pass. With shares, each layer is corrected before the next one sees its output."""
+        history: _History = defaultdict(list)
+        corrections = {}
+
+        def observe(node: Node, _: dict[str, Any], outputs: list[Tensor]) -> None:
+            layer, output = layer_at(node), outputs[0] if outputs else None
+            if layer is None or output is None or layer.weight not in self.targets:
+                return
+            if output.numel() == 0:
+                return
+            name, dim = str(layer.weight), layer.output_dim
+            moments = _moments(output, dim)
+            history[name].append(history[name][-1].pooled(moments) if history[name] else moments)
+            if shares and (correction := self._correction(name, history[name], shares)):
+                corrections[name] = correction
+                output.mul_(_along(correction.scale, dim, output.ndim))
+                output.add_(_along(correction.shift, dim, output.ndim))
+
+        self._local.load(point)
+        for batch in self._batches:
+            traced(self._local, batch, observe)
+        return history, corrections
+
+    def _correction(
+        self, name: str, history: list[_Moments], shares: Sequence[float]
+    ) -> _Correction | None:
+        # The parents' moments over the same batches, so that sampling noise cancels.
+        parents = [parent[name][: len(history)] for parent in self._parents]
+        if not all(parents):
+            return None
+        _, mean, deviation = history[-1]
+        mixture = mean.new_tensor(shares)
+        wanted_mean = mixture @ torch.stack([parent[-1].mean for parent in parents])
+        wanted = mixture @ torch.stack([parent[-1].deviation for parent in parents])
+        # A unit that barely varies has only rounding to amplify.
+        floor = 1e-3 * wanted.mean() + torch.finfo(wanted.dtype).tiny
+        scale = (wanted + floor) / (deviation + floor)
+        shift = wanted_mean - scale * mean
+        return _Correction(scale, shift if self.targets[name].bias else torch.zeros_like(shift))
+
+
+def _moments(output: Tensor, dim: int) -> _Moments:
+    rows = output.movedim(dim, -1).reshape(-1, output.shape[dim])
+    precise = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    mean = precise.mean(0)
+    return _Moments(len(rows), mean, (precise - mean).square_().mean(0).sqrt())
+
+
+def _along(vector: Tensor, dim: int, ndim: int) -> Tensor:
+    return vector.view(np.where(np.arange(ndim) == dim % ndim, -1, 1).tolist())
+
+
+def _targets(graph: Graph, trainable: set[str]) -> dict[str, _Target]:
+    """The hidden layers that no batch norm follows, and whose tensors are theirs alone."""
+
+    def own(name: str | None) -> bool:
+        return name is not None and name in trainable and len(readers(graph.weights[name])) == 1
+
+    hidden = _feeding_layers(graph)
+    targets = {}
+    for layer in layers_of(graph):
+        output = layer.node.outputs[0]
+        following = sole_user(output)
+        if output not in hidden or (following and "batch_norm" in following.op):
+            continue
+        axis = _unit_axis(layer, graph) if own(layer.weight) else None
+        bias = layer.bias if own(layer.bias) else None
+        if bias and np.prod(graph.weights[bias].shape) != output.shape[layer.output_dim]:
+            bias = None
+        if axis is not None and (bias or not layer.adds_bias):
+            targets[str(layer.weight)] = _Target(axis, bias, layer.adds_bias)
+    return targets
+
+
+def _feeding_layers(graph: Graph) -> set[Value]:
+    feeding: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if layer_at(node) or feeding.intersection(node.outputs):
+            feeding.update(node.inputs)
+    return feeding
+
+
+def _unit_axis(layer: Layer, graph: Graph) -> int | None:
+    """The axis of the stored weight that has one entry for each output, if it is that simple."""
+    shape, arguments = graph.weights[str(layer.weight)].shape, layer.node.arguments
+    if np.prod(shape) != np.prod(layer.operand.shape) and layer.node.op != "bmm":
+        return None
+    if layer.is_convolution:
+        if arguments["transposed"] and arguments["groups"] > 1:
+            return None
+        axis = int(arguments["transposed"])
+    else:
+        axis, value = layer.output_dim % 2, layer.operand
+        while value.producer is not None:
+            axis ^= value.producer.op in ("t", "transpose", "permute")
+            value = value.producer.inputs[0]
+        if len(shape) != 2:
+            return None
+    return axis if shape[axis] == layer.node.outputs[0].shape[layer.output_dim] else None

@@ -1,0 +1,69 @@
+import copy
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+import basinscope as bs
+from basinscope.core.weights import Named
+from tests.basins import networks
+from tests.basins.test_alignment import objective_of
+
+DATA = bs.datasets.load("digits", examples=768)
+
+
+@pytest.mark.parametrize("name", ["plain", "batchnorm"])
+@pytest.mark.parametrize("count", [2, 3])
+def test_the_saved_merge_beats_the_average_and_has_the_loss_reported(
+    trained, name, count, tmp_path
+):
+    objective, *parents = trained(name)
+    merged = bs.merge(objective, *parents[:count])
+    torch.save(merged, tmp_path / "merged.pt")
+    model = copy.deepcopy(objective.model).eval()
+    model.load_state_dict(torch.load(tmp_path / "merged.pt", weights_only=True))
+    loss = merged.result.loss.to_series()
+    assert loss["merged"] == pytest.approx(cross_entropy(model(DATA[0]), DATA[1]).item(), rel=1e-4)
+    assert loss["merged"] < loss["aligned"] < 0.5 * loss["averaged"]
+    assert list(merged.result.role.values) == ["parent"] * count + ["stage", "stage", "merged"]
+
+
+def test_permuted_copies_merge_into_the_original():
+    model = networks.randomised(networks.mlp())
+    copies = [networks.shuffle_chain(model, seed) for seed in (1, 2)]
+    merged = bs.merge(objective_of(model), None, *copies)
+    torch.testing.assert_close(dict(merged), dict(model.state_dict()), atol=1e-4, rtol=1e-4)
+
+
+def test_without_alignment_or_repair_it_is_the_mean(trained):
+    objective, a, b, _ = trained("batchnorm")
+    merged = bs.merge(objective, Named(a, "merged"), b, align=False, repair=False)
+    for name, tensor in a.items():
+        torch.testing.assert_close(merged[name], ((tensor + b[name]) / 2).to(tensor.dtype))
+    assert list(merged.result.network.values) == [
+        "merged (2)",
+        "checkpoint 2",
+        "averaged",
+        "merged",
+    ]
+
+
+@pytest.mark.parametrize("name", ["plain", "batchnorm"])
+def test_held_out_data_plays_no_part(trained, name):
+    objective, a, b, _ = trained(name)
+    alone = bs.Objective(objective.model, cross_entropy, DATA)
+    first, second = (bs.merge(each, a, b, method="activations") for each in (objective, alone))
+    torch.testing.assert_close(dict(first), dict(second))
+
+
+def test_every_shared_case_merges_with_itself(case):
+    objective = case.objective()
+    case.model.load_state_dict(bs.merge(objective, None, None))
+    result = bs.merge(objective, None, None).result
+    assert result.loss.values == pytest.approx(result.loss.values[0], rel=1e-4)
+
+
+def test_one_checkpoint_is_refused(trained):
+    objective, a, b, _ = trained("plain")
+    with pytest.raises(bs.BasinscopeError, match="two or more checkpoints and got 1"):
+        bs.merge(objective, [a, b])
