@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from os.path import commonprefix
+from itertools import takewhile
 
 from torch import nn
 
@@ -18,7 +18,9 @@ class Branch:
     node: Node  # the addition
     side: str  # its argument that holds the branch
     layers: tuple[Layer, ...]
-    gains: tuple[str, ...]  # of its norms, and factors such as a layer scale
+    # What multiplies its output. A norm undoes the size of all that comes before it.
+    last_layers: tuple[Layer, ...]
+    last_gains: tuple[str, ...]
     last: tuple[str, ...]  # the last tensors in which its output is linear, if there are any
     first: tuple[str, ...]  # those of its first layer, if it is a plain chain of two
 
@@ -46,6 +48,12 @@ def find_branches(model: nn.Module, graph: Graph) -> list[Branch]:
         branch if branch.name and counts[branch.name] == 1 else replace(branch, name=_span(branch))
         for branch in distinct
     ]
+
+
+def _common_module(layers: list[Layer]) -> str:
+    paths = [name.split(".")[:-1] for layer in layers for name in layer.sources]
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    return ".".join(parts[0] for parts in shared)
 
 
 def _module(weight: str) -> str:
@@ -96,14 +104,16 @@ class _Paths:
             return None
         inside = self.history[output] & ~shared
         region = [v for v in self.values[shared.bit_length() :] if self.bit[v] & inside]
-        names = [name.split(".")[:-1] for layer in layers[output] for name in layer.sources]
+        nodes = list(dict.fromkeys(v.producer for v in region if v.producer))
+        norm = max((n.index for n in nodes if n.op in NORMS or n.op == "rsqrt"), default=-1)
         last = _controls(output, set(region))
         return Branch(
-            name=".".join(commonprefix(names)),
+            name=_common_module(layers[output]),
             node=node,
             side="self" if output is first else "other",
             layers=tuple(layers[output]),
-            gains=tuple(dict.fromkeys(g for v in region if (g := _gain(v.producer)))),
+            last_layers=tuple(layer for layer in layers[output] if layer.node.index > norm),
+            last_gains=tuple(gain for n in nodes if n.index >= norm and (gain := _gain(n))),
             last=last,
             first=_first_of_two(layers[output], last, set(region)),
         )
