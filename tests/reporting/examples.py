@@ -1,6 +1,7 @@
 """Small results whose numbers are known."""
 
 import json
+import re
 
 import numpy as np
 import xarray as xr
@@ -41,3 +42,35 @@ def bowl(name="sgd.pt"):
         "anchor_loss": ("anchor", [0.01]),
     }
     return result("surface", variables, {"x": x, "y": y, "anchor": [name]}, directions="filter")
+
+
+def with_floats(result, change):
+    """The result with `change` applied to every measured number but errors and positions."""
+    kept = re.compile(r".*(_se|error|_x|_y|_alpha|_beta|_t|anchor_distance)")
+    changed = {
+        name: values.copy(data=np.array(change(values.values), dtype=float))
+        for name, values in result.data_vars.items()
+        if values.dtype.kind == "f" and not kept.fullmatch(name)
+    }
+    return result.assign(changed)
+
+
+def with_names(result, text):
+    """The result with `text` in each of its names, and as its title."""
+    named = {
+        name: (values.dims, [f"{text}{index}" for index in range(values.size)])
+        for name, values in result.coords.items()
+        if values.dtype.kind in "UO" and name in result.dims
+    }
+    return result.assign_coords(named).assign_attrs(title=text)
+
+
+HARD_NUMBERS = {
+    "all NaN": lambda values: values * np.nan,
+    "all infinite": lambda values: np.full_like(values, np.inf),
+    "flat": np.ones_like,
+    "zero": np.zeros_like,
+    "negative": lambda values: -values,
+    "partly infinite": lambda values: np.where(values > np.median(values), np.inf, values),
+    "huge": lambda values: np.where(values > np.median(values), 1e308, values),
+}

@@ -6,27 +6,19 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
-from matplotlib.ticker import PercentFormatter
 
+from basinscope.core.results import options_of
+from basinscope.findings.words import number, with_error
 from basinscope.reporting import style
 from basinscope.reporting.marks import edges, mark_points, note
-from basinscope.reporting.panel import (
-    Z_95,
-    Panel,
-    loss_sentence,
-    names,
-    number,
-    scalar,
-    stored_json,
-    with_error,
-)
+from basinscope.reporting.panel import Z_95, Panel, loss_sentence, names, scalar
 
 _SETS = (("", "data", style.BLUE), ("held_out_", "held out", style.ORANGE))
 
 
 def line_panels(result: xr.Dataset) -> list[Panel]:
     label = "α, from the start (0) to the end (1)"
-    repaired = ", with repair" * bool(stored_json(result, "options").get("repair"))
+    repaired = ", with repair" * bool(options_of(result).get("repair"))
     return [_path_panel(result, f"Loss along the straight line{repaired}", label)]
 
 
@@ -36,7 +28,7 @@ def connect_panels(result: xr.Dataset) -> list[Panel]:
 
 
 def profile_panels(result: xr.Dataset) -> list[Panel]:
-    rise = float(stored_json(result, "options").get("rise", np.nan))
+    rise = float(options_of(result).get("rise", np.nan))
 
     def show_rise(axes: Axes) -> None:
         level = _loss_at(result, 0) + rise
@@ -93,8 +85,8 @@ def curve_panel(
         _draw_losses(top, result, str(dim))
         decorate(top)
         if f"anchor_{dim}" in result and "anchor_loss" in result:
-            losses = style.finite(result["anchor_loss"])
-            mark_points(top, result[f"anchor_{dim}"], losses, names(result))
+            places = result[f"anchor_{dim}"], result["anchor_loss"]
+            mark_points(top, *places, names(result), below=True)
         style.legend(top, ncols=4)
         if has_accuracy:
             _draw_accuracies(bottom, result, str(dim))
@@ -169,7 +161,7 @@ def _draw_losses(axes: Axes, result: xr.Dataset, dim: str) -> None:
             margin = Z_95 * style.finite(result[f"{prefix}loss_se"])
             style.band(axes, x, loss - margin, loss + margin, colour)
     if style.scale_for(axes, drawn):  # a band that reaches zero must not stretch the scale
-        axes.set_ylim(np.nanmin(drawn) / 2, np.nanmax(drawn) * 2)
+        axes.set_ylim(np.nanmin(drawn) / 1.5, np.nanmax(drawn) * 1.5)
     borders = edges(x)
     for index in np.flatnonzero(np.isnan(drawn[0])):
         axes.axvspan(*borders[index : index + 2], color=style.MISSING, lw=0, zorder=0)
@@ -184,6 +176,6 @@ def _draw_accuracies(axes: Axes, result: xr.Dataset, dim: str) -> None:
     for prefix, _, colour in _SETS:
         if f"{prefix}accuracy" in result:
             axes.plot(result[dim], style.finite(result[f"{prefix}accuracy"]), color=colour, lw=1.5)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(style.percent_tick)
     axes.locator_params(axis="y", nbins=3)
     axes.set_ylabel("accuracy")

@@ -39,7 +39,11 @@ def plot(result: Result) -> Figure:
             return figure
         grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
         for index, panel in enumerate(panels):
-            _draw_with_words(panel, figure.add_subfigure(grid[divmod(index, columns)]))
+            cell = figure.add_subfigure(grid[divmod(index, columns)])
+            height = _height_with_words(panel)
+            if (spare := heights[index // columns] - height) > 1:  # short panels are not stretched
+                cell = cell.subfigures(2, height_ratios=[height, spare], squeeze=False)[0, 0]
+            _draw_with_words(panel, cell)
     return figure
 
 

@@ -10,7 +10,7 @@ from basinscope.reporting import style
 from basinscope.reporting.marks import edges, note
 
 _BANDS = 20
-_LOG_RATIO = 30  # colour resolves less than position does, so it turns logarithmic sooner
+_LOG_RATIO = 10  # colour resolves less than position does, so it turns logarithmic sooner
 
 
 class Heights:
@@ -35,7 +35,8 @@ class Heights:
         if self.flat:
             values = heights = np.array([self.low])
         elif self.logarithmic:
-            steps = (1, 3) if self.high - self.low < 3.5 else (1,)
+            decades = self.high - self.low
+            steps = (1, 2, 5) if decades < 2 else (1, 3) if decades < 3.5 else (1,)
             values = LogLocator(subs=steps, numticks=8).tick_values(10**self.low, 10**self.high)
             heights = np.log10(values)
         else:

@@ -4,9 +4,11 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import FigureBase
 
+from basinscope.core.results import options_of
+from basinscope.findings.words import number, percent
 from basinscope.reporting import style
 from basinscope.reporting.marks import note
-from basinscope.reporting.panel import Panel, number, percent, stored_json
+from basinscope.reporting.panel import Panel
 
 _PROGRESS = {"loss": "loss", "gradient_norm": "gradient\nnorm", "distance": "distance\nfrom start"}
 
@@ -24,7 +26,7 @@ def _draw_nothing(figure: FigureBase) -> None:
 def _sharpness_panel(result: xr.Dataset) -> Panel:
     steps = result["step"].values
     sharpness, limit = style.finite(result["sharpness"]), style.finite(result["stability_limit"])
-    preconditioned = stored_json(result, "options").get("preconditioner")
+    preconditioned = options_of(result).get("preconditioner")
 
     def draw(figure: FigureBase) -> None:
         axes = style.dress(figure.subplots())
@@ -40,9 +42,9 @@ def _sharpness_panel(result: xr.Dataset) -> Panel:
         axes.locator_params(axis="x", integer=True)
 
     reading = f"Sharpness {_change(result['sharpness'])}"
-    compared = np.isfinite(sharpness + limit)
+    compared = np.isfinite(sharpness) & (limit > 0)
     if compared.any():
-        last = (sharpness / limit)[compared][-1]
+        last = sharpness[compared][-1] / limit[compared][-1]
         reading += (
             f", and ends at {percent(last)} of the stability limit; it is above the limit "
             f"at {(sharpness > limit).sum()} of {compared.sum()} recorded steps"

@@ -1,5 +1,6 @@
 """Which panels each kind of result gets."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from basinscope.reporting import (
     scalars,
     spectra,
 )
-from basinscope.reporting.panel import Panel, stored_json
+from basinscope.reporting.panel import Panel
 from basinscope.reporting.style import shortened
 
 
@@ -74,7 +75,7 @@ def panels_of(result: Result) -> list[Panel]:
 
 def subject_of(result: xr.Dataset) -> str:
     """The names of the weights that were measured."""
-    labels = [shortened(label, 40) for label in stored_json(result, "weights")]
+    labels = [shortened(label, 40) for label in json.loads(result.attrs.get("weights", "{}"))]
     return " · ".join(labels if len(labels) <= 4 else [labels[0], "…", labels[-1]])
 
 

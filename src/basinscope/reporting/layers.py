@@ -3,7 +3,9 @@
 import numpy as np
 import xarray as xr
 
-from basinscope.reporting.panel import Panel, names, number, percent, stored_json, table_along
+from basinscope.core.results import options_of
+from basinscope.findings.words import number, percent
+from basinscope.reporting.panel import Panel, names, table_along
 from basinscope.reporting.scalars import Bar, Group, bars_panel, largest_bars
 from basinscope.reporting.spectra import matrix_name
 
@@ -49,7 +51,7 @@ def _with_extremes(result: xr.Dataset) -> xr.Dataset:
         return result
     values = result["eigenvalue"]
     largest, smallest = values.max("mode"), values.min("mode")
-    match stored_json(result, "options").get("which"):
+    match options_of(result).get("which"):
         case "largest":
             return result.assign(max_eigenvalue=largest)
         case "smallest":

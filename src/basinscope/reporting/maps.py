@@ -7,18 +7,13 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
+from basinscope.core.results import options_of
+from basinscope.findings.words import number, percent
 from basinscope.reporting import style
 from basinscope.reporting.curves import curve_panel, loss_range
 from basinscope.reporting.heat import draw_heat
 from basinscope.reporting.marks import mark_points
-from basinscope.reporting.panel import (
-    Panel,
-    loss_sentence,
-    names,
-    number,
-    percent,
-    stored_json,
-)
+from basinscope.reporting.panel import Panel, loss_sentence, names
 
 _HEIGHT = 4.1
 TITLES = {
@@ -93,7 +88,7 @@ def axis_labels(result: xr.Dataset) -> dict[str, str]:
             first, second, *_ = [*shares, "", ""]
             return {"x": f"direction 1{first}", "y": f"direction 2{second}"}
         case "surface":
-            directions = str(stored_json(result, "options").get("directions"))
+            directions = str(options_of(result).get("directions"))
             label = _DIRECTIONS.get(directions, "direction {}")
             return {"x": label.format(1), "y": label.format(2)}
     return {"alpha": "α", "beta": "β"}
@@ -123,7 +118,11 @@ def _range_and_anchors(result: xr.Dataset) -> str:
         return loss_range(result)
     pairs = zip(names(result), np.atleast_1d(result["anchor_loss"]), strict=True)
     anchors = ", ".join(f"{number(loss)} at {name}" for name, loss in pairs)
-    return f"{loss_range(result)}; it is {anchors}"
+    loss = style.finite(result["loss"])
+    low, high = np.nanmin(loss), np.nanmax(loss)
+    if low < high and low >= result["anchor_loss"].min():
+        return f"The loss is {anchors}; this slice has no lower point, and rises to {number(high)}"
+    return f"The loss is {anchors}; over this slice it runs from {number(low)} to {number(high)}"
 
 
 def _eigenvalue_panels(result: xr.Dataset) -> list[Panel]:

@@ -4,31 +4,36 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.transforms import Transform
 from numpy.typing import ArrayLike
 
-from basinscope.reporting.style import INK, MUTED, literal
+from basinscope.reporting.style import INK, MUTED, finite, literal
 
 _TAG = {"boxstyle": "round,pad=0.25", "facecolor": "white", "edgecolor": "none", "alpha": 0.85}
 _LINE = 15  # points between two names that would collide
 
 
-def mark_points(axes: Axes, x: ArrayLike, y: ArrayLike, labels: Sequence[str]) -> None:
+def mark_points(
+    axes: Axes, x: ArrayLike, y: ArrayLike, labels: Sequence[str], *, below: bool = False
+) -> None:
     """Mark and name points. Names lean toward the middle, so that they stay inside the axes."""
-    points = np.column_stack([np.asarray(x, dtype=float), np.asarray(y, dtype=float)])
+    points = np.column_stack([finite(x), finite(y)])
     axes.plot(*points.T, "o", color="white", mec=INK, mew=1.4, ms=7, zorder=5, clip_on=False)
     axes.autoscale_view()
-    shares = (axes.transData + axes.transAxes.inverted()).transform(points)
+    if below:  # under a minimum, a name hides no part of the curve
+        axes.set_ylim(bottom=_to_shares(axes).inverted().transform((0, -0.1))[1])
+    shares = _to_shares(axes).transform(points)
     placed: list[np.ndarray] = []
     for point, share, label in zip(points, shares, labels, strict=True):
         if not np.isfinite(share).all():
             continue
         neighbours = sum(bool(np.all(abs(share - other) < (0.3, 0.07))) for other in placed)
         placed.append(share)
-        right, up = np.where(share < (0.6, 0.85), 1, -1)
+        right, up = np.where(share < (0.6, 0 if below else 0.85), 1, -1)
         axes.annotate(
             literal(label, 24),
             tuple(point),
-            xytext=(7 * right, up * (7 + _LINE * neighbours)),
+            xytext=(right * (-4 if below else 7), up * (8 + _LINE * neighbours)),
             textcoords="offset points",
             ha="left" if right > 0 else "right",
             va="bottom" if up > 0 else "top",
@@ -39,6 +44,10 @@ def mark_points(axes: Axes, x: ArrayLike, y: ArrayLike, labels: Sequence[str]) -
             annotation_clip=False,
             in_layout=False,
         )
+
+
+def _to_shares(axes: Axes) -> Transform:
+    return axes.transData + axes.transAxes.inverted()
 
 
 def note(axes: Axes, text: str) -> None:

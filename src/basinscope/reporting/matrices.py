@@ -4,9 +4,10 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import FigureBase
 
+from basinscope.findings.words import number
 from basinscope.reporting import style
 from basinscope.reporting.heat import Heights, add_colour_bar
-from basinscope.reporting.panel import Panel, names, number
+from basinscope.reporting.panel import Panel, names
 
 _MOST_WITH_VALUES = 8
 

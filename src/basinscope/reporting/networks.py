@@ -3,8 +3,9 @@
 import numpy as np
 import xarray as xr
 
+from basinscope.findings.words import number, percent
 from basinscope.reporting import style
-from basinscope.reporting.panel import Panel, names, number, percent, scalar, table_along
+from basinscope.reporting.panel import Panel, names, scalar, table_along
 from basinscope.reporting.scalars import Bar, Group, bars_panel
 
 _ROLES = {"parent": style.BLUE, "stage": style.MUTED, "merged": style.GREEN}

@@ -1,6 +1,5 @@
 """A panel is one picture and the sentence that reads it. Each kind of result gives a few."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import FigureBase
 
+from basinscope.findings.words import number
 from basinscope.reporting.style import SIZE, shortened
 
 Z_95 = 1.96  # standard errors on each side of a 95% interval
@@ -32,15 +32,6 @@ class Panel:
     height: float = SIZE[1]
     table: Table | None = None
     subject: str = ""  # the weights that were measured
-
-
-def stored_json(result: xr.Dataset, attribute: str) -> dict[str, Any]:
-    """An attribute that holds a JSON object, or nothing if it does not."""
-    try:
-        value = json.loads(result.attrs.get(attribute, "{}"))
-    except (TypeError, ValueError):
-        return {}
-    return value if isinstance(value, dict) else {}
 
 
 def scalar(result: xr.Dataset, name: str) -> float:
@@ -72,29 +63,6 @@ def _cell(value: Any) -> str:
     if isinstance(value, np.floating):
         return "–" if np.isnan(value) else number(value)
     return f"{value:,}" if isinstance(value, np.integer) else str(value)
-
-
-def number(value: Any) -> str:
-    """Three significant digits, for a sentence."""
-    value = float(value) + 0.0
-    if np.isnan(value):
-        return "undefined"
-    if np.isinf(value):
-        return "infinite"
-    text = f"{value:,.0f}" if 999.5 <= abs(value) < 1e6 else f"{value:.3g}"
-    return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e").replace("-", "−")
-
-
-def percent(share: Any) -> str:
-    """A share from 0 to 1, for a sentence."""
-    return f"{number(100 * float(share))}%" if np.isfinite(float(share)) else "an unknown share"
-
-
-def with_error(value: Any, error: Any, form: Callable[[Any], str] = number) -> str:
-    """A value and, where it has one, its standard error."""
-    if not np.isfinite(float(error)) or float(error) == 0:
-        return form(value)
-    return f"{form(value)} ± {form(float(f'{float(error):.2g}'))}"
 
 
 def loss_sentence(result: xr.Dataset, clause: Callable[[], str]) -> str:

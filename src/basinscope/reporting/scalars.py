@@ -6,19 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 from matplotlib.figure import FigureBase
-from matplotlib.ticker import PercentFormatter
 
+from basinscope.findings.words import number, percent, with_error
 from basinscope.reporting import style
-from basinscope.reporting.panel import (
-    Z_95,
-    Panel,
-    Table,
-    names,
-    number,
-    percent,
-    scalar,
-    with_error,
-)
+from basinscope.reporting.panel import Z_95, Panel, Table, names, scalar
 from basinscope.reporting.spectra import matrix_name
 
 
@@ -108,11 +99,11 @@ def _draw_group(axes: Any, group: Group) -> None:
     axes.set_yticks(places, [style.literal(bar.label, 26) for bar in group.bars])
     axes.tick_params(axis="y", length=0)
     axes.grid(False, axis="y")
-    axes.margins(x=0.18)
+    axes.margins(x=0.22)
     interval = ", with 95% interval" * bool(margins.any())
     axes.set(ylim=(len(values) - 0.5, -0.5), xlabel=style.literal(group.label, 44) + interval)
     if group.form is percent:
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.xaxis.set_major_formatter(style.percent_tick)
         axes.set_xticks([t for t in axes.get_xticks() if 0 <= t <= min(1, axes.get_xlim()[1])])
 
 

@@ -6,15 +6,11 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import FigureBase
 
+from basinscope.core.results import options_of
+from basinscope.findings.words import number, percent
 from basinscope.reporting import style
 from basinscope.reporting.marks import note
-from basinscope.reporting.panel import (
-    Panel,
-    number,
-    percent,
-    scalar,
-    stored_json,
-)
+from basinscope.reporting.panel import Panel, scalar
 
 _MOST_BARS_WITH_VALUES = 10
 _ENDS = {"largest": "Largest", "smallest": "Smallest"}
@@ -22,14 +18,14 @@ _ENDS = {"largest": "Largest", "smallest": "Smallest"}
 
 def matrix_name(result: xr.Dataset) -> str:
     """Which curvature was measured, to follow "the"."""
-    options = stored_json(result, "options")
+    options = options_of(result)
     matrix = "Hessian" if options.get("matrix", "hessian") == "hessian" else "Gauss-Newton matrix"
     return f"preconditioned {matrix}" if options.get("preconditioner") else matrix
 
 
 def eigenvalues_panels(result: xr.Dataset) -> list[Panel]:
     values = style.finite(result["eigenvalue"])
-    options = stored_json(result, "options")
+    options = options_of(result)
     labels = _ranks(len(values), options)
 
     def draw(figure: FigureBase) -> None:
@@ -61,9 +57,8 @@ def spectrum_panels(result: xr.Dataset) -> list[Panel]:
     def draw(figure: FigureBase) -> None:
         axes = style.dress(figure.subplots())
         ranks = np.arange(1, len(values) + 1)
-        for negative, colour in ((False, style.BLUE), (True, style.ORANGE)):
-            part = np.where((values < 0) == negative, values, np.nan)
-            axes.plot(ranks, part, color=colour, marker="o", ms=3, markevery=0.01)
+        # In a long spectrum, dots for the ends and a line for the bulk.
+        axes.plot(ranks, values, marker="o", ms=3, markevery=np.minimum(ranks, ranks[::-1]) <= 30)
         sizes = abs(values[np.isfinite(values) & (values != 0)])
         if style.spans_decades(sizes):
             style.signed_log_scale(axes, "y", max(sizes.min(), sizes.max() * 1e-4))
@@ -139,7 +134,7 @@ def _read_extremes(result: xr.Dataset) -> str:
         "smallest": f"The smallest eigenvalue is {smallest}",
         "both": f"The largest eigenvalue is {largest} and the smallest is {smallest}",
     }.get(
-        str(stored_json(result, "options").get("which")),
+        str(options_of(result).get("which")),
         f"The eigenvalue of largest magnitude is {number(values[np.argmax(abs(values))])}",
     )
     if "products" in result:

@@ -106,6 +106,11 @@ def signed_log_scale(axes: Axes, which: str, linear: float) -> None:
     axis.set_major_formatter(_PLAIN)
 
 
+def percent_tick(share: float, _position: int | None = None) -> str:
+    """A tick formatter for shares from 0 to 1."""
+    return f"{round(100 * share, 6):g}%"
+
+
 def band(axes: Axes, x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str) -> None:
     """Shade an interval around a curve."""
     axes.fill_between(x, finite(low), finite(high), color=colour, alpha=0.18, linewidth=0)
