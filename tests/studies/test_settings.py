@@ -21,8 +21,13 @@ def read(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [TEXT, codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(), TEXT.encode("utf-16")],
-    ids=["plain", "notepad", "powershell"],
+    [
+        TEXT,
+        codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
+        TEXT.encode("utf-16"),
+        TEXT.replace(" ", "\xa0"),
+    ],
+    ids=["plain", "notepad", "powershell", "pasted"],
 )
 def test_a_file_changes_only_what_it_names(read, content):
     assert read(content) == Settings(seeds=5, drift=2.0, stride=Stride(1.0, "uniform"))

@@ -37,7 +37,9 @@ def read_overrides(path: Path) -> dict[str, Any]:
         raise BasinscopeError(f"Cannot read the settings in {path}: {error.strerror}.") from None
     encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        return tomllib.loads(raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+        text = raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        # Text pasted from a web page has no-break spaces, which look like spaces in any editor.
+        return tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))
     except UnicodeDecodeError:
         raise BasinscopeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

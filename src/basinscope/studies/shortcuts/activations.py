@@ -17,7 +17,7 @@ from basinscope.studies.shortcuts.data import SILENT_LOSS
 from basinscope.studies.shortcuts.networks import Net, family
 from basinscope.studies.shortcuts.settings import Settings
 from basinscope.studies.shortcuts.spectra import Start
-from basinscope.studies.shortcuts.sweeps import at_best_rate, joined, sweep
+from basinscope.studies.shortcuts.sweeps import Sweep, at_best_rate, joined
 
 BLOCKS: dict[str, dict[str, Any]] = {
     "post-activation": {"mid": "relu", "after": "relu"},
@@ -37,6 +37,10 @@ def designs(settings: Settings) -> dict[str, Net]:
     }
     changes = {"identity": {}} | changes | BLOCKS
     return {label: replace(plain, **change) for label, change in changes.items()}
+
+
+def sweep(settings: Settings, net: Net) -> Sweep:
+    return Sweep(settings.setup, net, settings.activations.rates)
 
 
 def at_zero(settings: Settings, net: Net) -> list[Start]:

@@ -60,6 +60,7 @@ class Activations:
     names: tuple[Name, ...] = ("relu", "tanh", "sigmoid", "centred_sigmoid")
     depth: Depth = 16
     spectrum_depths: tuple[Depth, Depth] = (2, 8)
+    rates: tuple[Positive, ...] = _powers(10**0.5, -4, 0)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Pooling:
 
     depths: tuple[ConvDepth, ...] = (4, 16, 64)
     spectrum_depths: tuple[ConvDepth, ...] = (4, 8, 16)
-    rates: tuple[Positive, ...] = _powers(2, -9, 0)
+    rates: tuple[Positive, ...] = _powers(10**0.5, -5, 0)
     mid: Name = "identity"
 
 
@@ -78,9 +79,9 @@ class Escape:
 
     units: Count = 2
     rate: Positive = 0.1
-    steps: Count = 100_000
+    steps: Count = 30_000
     scales: tuple[Positive, ...] = (1e-12, 1e-9, 1e-6, *_powers(10**0.25, -16, 0))
-    trained_scales: tuple[Positive, ...] = (1e-12, 1e-6, 1e-3, 0.01, 0.1, 0.3, 1.0)
+    trained_scales: tuple[Positive, ...] = (1e-12, 1e-6, 0.01, 0.1, 0.3, 1.0)
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Settings:
             "linear_rates": self.linear_rates,
             "nonlinear_rates": self.nonlinear_rates,
             "activations.spectrum_depths": self.activations.spectrum_depths,
+            "activations.rates": self.activations.rates,
             "pooling.depths": self.pooling.depths,
             "pooling.spectrum_depths": self.pooling.spectrum_depths,
             "pooling.rates": self.pooling.rates,
@@ -125,7 +127,7 @@ SCALES = {
         linear_rates=_powers(4, -3, 0),
         nonlinear_rates=_powers(4, -2, 0),
         paths=Paths(depth=2, tanh_depth=2, snapshots=5),
-        activations=Activations(names=("relu",), depth=2, spectrum_depths=(2, 4)),
+        activations=Activations(names=("relu",), depth=2, spectrum_depths=(2, 4), rates=(0.1, 0.3)),
         pooling=Pooling(depths=(4, 8), spectrum_depths=(4, 8), rates=(0.03, 0.1)),
         escape=Escape(1, 0.2, 400, scales=(0.02, 0.05, 0.1), trained_scales=(0.01, 1.0)),
     ),
@@ -136,8 +138,10 @@ SCALES = {
         depths=(2, 4, 8, 16, 32, 64, 128),
         nonlinear_rates=_powers(2, -12, 2),
         paths=Paths(tanh_depth=16, snapshots=60),
-        activations=Activations(depth=64),
-        pooling=Pooling(depths=(4, 8, 16, 32, 64), spectrum_depths=(4, 8, 16, 32)),
+        activations=Activations(depth=64, rates=_powers(2, -12, 2)),
+        pooling=Pooling(
+            depths=(4, 8, 16, 32, 64), spectrum_depths=(4, 8, 16, 32), rates=_powers(2, -12, 2)
+        ),
         escape=Escape(steps=1_000_000),
     ),
 }
