@@ -138,6 +138,39 @@ def test_a_head_that_only_some_batches_use(method):
     assert_hessian(case, expected, method=method)
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
+@pytest.mark.parametrize("normed", [nn.utils.parametrizations.weight_norm, nn.utils.weight_norm])
+def test_weight_norm_whose_second_derivative_pytorch_gets_wrong(normed):
+    case = case_of(normed(nn.Linear(5, 3)))
+    bias, gain, direction = (p.detach().double() for p in case.model.parameters())
+
+    def loss(flat):
+        bias, gain, direction = flat[:3], flat[3:6, None], flat[6:].view(3, 5)
+        weight = gain * direction / direction.norm(dim=1, keepdim=True)
+        return F.cross_entropy(F.linear(case.inputs.double(), weight, bias), case.targets)
+
+    point = torch.cat([bias, gain.flatten(), direction.flatten()])
+    assert_hessian(case, torch.autograd.functional.hessian(loss, point))
+
+
+def test_float64_reaches_tensors_that_the_model_makes_and_a_cast_is_explained():
+    case = case_of(activated(lambda x: x.tanh() @ torch.eye(4)))
+    assert_hessian(case, dense_hessian(twin_of(case, torch.tanh)), dtype=torch.float64)
+    casting = twin_of(case, lambda x: x.tanh().float()).objective()
+    with pytest.raises(
+        bs.BasinscopeError, match=r"does not run in torch.float64.*dtype=torch.float32"
+    ):
+        bs.spectrum(casting)
+    assert torch.get_default_dtype() == torch.float32
+    assert bs.spectrum(casting, dtype=torch.float32).eigenvalue.size == 39
+
+
+def test_hard_sigmoid():
+    case = case_of(activated(nn.Hardsigmoid(inplace=True)))
+    case.inputs *= 5
+    assert_hessian(case, dense_hessian(twin_of(case, lambda x: (x / 6 + 0.5).clamp(0, 1))))
+
+
 def test_a_model_that_differentiates_itself():
     case = case_of(activated(torch.func.grad(lambda x: x.sin().sum())))
     assert_hessian(case, dense_hessian(twin_of(case, torch.cos)))

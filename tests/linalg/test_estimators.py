@@ -46,6 +46,7 @@ def test_block_traces(products):
 def test_deadlines_end_the_estimators_early():
     matrix, now = Chosen(bulk(500)), time.monotonic()
     assert block_traces(matrix, [], 100, deadline=now).products == 2
+    assert hutch_plus_plus(matrix, 100, deadline=now).products == 6
     assert [len(rule.nodes) for rule in gauss_rules(matrix, 3, 50, deadline=now)] == [1, 1, 1]
 
 

@@ -2,16 +2,15 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import checkpoint
 
-from basinscope.errors import BasinscopeError
+from basinscope.curvature.substitutes import plain_operations
+from basinscope.errors import BasinscopeError, brief
 
 _MISSING = re.compile(r"derivative for '?([\w:.]+)'? is not implemented")
 
@@ -37,7 +36,7 @@ def twice_differentiable(module: nn.Module, device: torch.device) -> Iterator[No
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(_without_reentrant_checkpoints())
+        stack.enter_context(plain_operations())
         # Nothing can have been compiled unless this slow import has already happened.
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -52,20 +51,24 @@ def twice_differentiable(module: nn.Module, device: torch.device) -> Iterator[No
 
 
 @contextmanager
-def _without_reentrant_checkpoints() -> Iterator[None]:
-    """Reentrant checkpointing refuses `autograd.grad`, or hides its parameters from it."""
-
-    class Direct:
-        @staticmethod
-        def apply(function: Callable[..., Any], _preserve_random_state: bool, *args: Any) -> Any:
-            return function(*args)
-
-    names = vars(checkpoint)
-    original, names["CheckpointFunction"] = names["CheckpointFunction"], Direct
+def widened(dtype: torch.dtype, usual: torch.dtype) -> Iterator[None]:
+    """Let a model that was written for one precision make its own tensors in another."""
+    if dtype == usual:
+        yield
+        return
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
     try:
         yield
+    except RuntimeError as error:
+        if not re.search("double|float64", str(error), re.IGNORECASE):
+            raise
+        raise BasinscopeError(
+            f"The model does not run in {dtype} ({brief(error)}). Remove its casts, such as "
+            f".float(), or pass dtype={usual}."
+        ) from error
     finally:
-        names["CheckpointFunction"] = original
+        torch.set_default_dtype(default)
 
 
 def pull_back(

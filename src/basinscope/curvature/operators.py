@@ -131,7 +131,7 @@ class Curvature:
         self._sweeps, self._label, self._budget, self._options = sweeps, label, budget, options
         self.objective, self.point = sweeps.objective, point
         self.device = sweeps.objective.device
-        self.dtype = next(iter(sweeps.parameters.values())).dtype
+        self.dtype = sweeps.dtype
         self.rule: UpdateRule | None = None
         self._roots: dict[str, Tensor] | None = None
         self._advance: Callable[[], None] = lambda: None

@@ -18,7 +18,7 @@ from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
 from basinscope.curvature.custom_functions import check_custom_functions, custom_nodes
 from basinscope.curvature.differences import choose_step
-from basinscope.curvature.differentiable import twice_differentiable
+from basinscope.curvature.differentiable import twice_differentiable, widened
 from basinscope.curvature.terms import Parts, Summand, Term, build_term
 from basinscope.linalg.symmetric import NotFiniteError
 
@@ -43,6 +43,7 @@ class Sweeps:
     ) -> None:
         self.objective, self.local, self.memory = objective, local, memory
         self.parameters = {name: local.parameters[name] for name in names}
+        self.dtype = self.parameters[names[0]].dtype
         self.gauss_newton, self.by_differences = gauss_newton, by_differences
         self._batch_size = batch_size
         self._summands: list[Summand] = []
@@ -79,7 +80,11 @@ class Sweeps:
         """Add to `totals` the products with `directions`, both stacked along a first axis."""
         first = self._first_order is None
         loss, gradient = 0.0, {}
-        with twice_differentiable(self.local.module, self.objective.device), self.local.running():
+        with (
+            twice_differentiable(self.local.module, self.objective.device),
+            widened(self.dtype, self.objective.layout.dtype),
+            self.local.running(),
+        ):
             if first:
                 gradient = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
             for index, summand in enumerate(self._plan()):

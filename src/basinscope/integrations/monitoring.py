@@ -65,7 +65,7 @@ class Monitor:
         *,
         every: int | None = None,
         out: str | os.PathLike[str] | None = None,
-        examples: int | None = 512,
+        examples: int | None = None,
         tol: float = 1e-2,
         max_products: int = 30,
         checkpoints: int = 40,
@@ -85,13 +85,12 @@ class Monitor:
                 f"optimizer is a {type(optimizer).__name__}; give the torch.optim.Optimizer "
                 "that trains the objective's model."
             )
+        examples = _affordable_examples(objective) if examples is None else examples
         self.objective = objective.variant(batchnorm="batch", examples=examples, held_out=False)
         self.optimizer, self.every, self.steps = optimizer, every, start_step
         self._goal, self._max_products = Goal(tol=tol), max_products
-        self._files = None if out is None else MonitorFiles(Path(out), checkpoints)
+        self._files = None if out is None else MonitorFiles(Path(out).expanduser(), checkpoints)
         self._loggers = [log] if log else []
-        self._writer = _summary_writer(tensorboard)
-        self._owns_writer = self._writer is not tensorboard
         self._vector: Tensor | None = None
         self._records: dict[int, Record] = {}
 
@@ -112,6 +111,8 @@ class Monitor:
             xr.Dataset(), "monitor", self.objective, weights={"start": start}, options=options
         )
         self._operator = hessian(self.objective, method=method)
+        self._writer = _summary_writer(tensorboard)
+        self._owns_writer = self._writer is not tensorboard
         self._record(began, first=True)
 
     @property
@@ -210,6 +211,11 @@ class Monitor:
             for name, value in finite.items():
                 self._writer.add_scalar(name, value, self.steps)
             self._writer.flush()
+
+
+def _affordable_examples(objective: Objective) -> int:
+    """A power of two that falls as the model grows: 256 for ResNet-20."""
+    return 2 ** min(max(int(math.log2(1e8 / objective.layout.size)), 6), 12)
 
 
 def _summary_writer(target: Any) -> Any:

@@ -1,6 +1,7 @@
 """Traces from random probes, with standard errors."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -57,7 +58,11 @@ def hutch_plus_plus(
     sketch = torch.empty(0, matrix.size, dtype=matrix.dtype, device=matrix.device)
     known = 0.0
     if rank:
-        sketch = torch.linalg.qr(multiply(matrix, signs(matrix, rank, generator)).T).Q.T
+        # The sketch gets a fifth of the time, as it does of the products.
+        cutoff = None if deadline is None else (4 * time.monotonic() + deadline) / 5
+        counts = _batches(rank, room, cutoff)
+        sketch = torch.cat([multiply(matrix, signs(matrix, n, generator)) for n in counts])
+        sketch, rank = torch.linalg.qr(sketch.T).Q.T, len(sketch)
         known = float(multiply(matrix, sketch).mul_(sketch).sum())
     samples = []
     for count in _batches(products - 2 * rank, room - rank, deadline):
