@@ -17,7 +17,7 @@ from basinscope.core.task import Scorer
 from basinscope.core.weights import Weights
 from basinscope.errors import BasinscopeError
 from basinscope.progress import track
-from basinscope.slices.sampling import anchors_of
+from basinscope.slices.anchors import anchors_of
 
 
 def functional_distance(objective: Objective, a: Weights, b: Weights) -> xr.Dataset:

@@ -37,6 +37,7 @@ def inspect(
     ] = 1e-6,
     method: options.Method = "autograd",
     memory: options.Memory = None,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> str:
     """One point: minimum or saddle, sharpness, the largest stable learning rate, the surface."""
@@ -44,18 +45,21 @@ def inspect(
     outputs.require_writable(out, folder=True)
     specs.require_files([checkpoint])
     objective = specs.load_objective(source, adjust=False).variant(batchnorm=source.batchnorm)
-    tree = bs.inspect(
-        objective,
-        specs.load_checkpoint(checkpoint, source, objective),
-        budget=clock.left(),
-        examples=source.examples,
-        optimizer=optimizer,
-        threshold=threshold,
-        saddle_ratio=saddle_ratio,
-        flat_ratio=flat_ratio,
-        method=method,
-        memory=options.bytes_in(memory),
-    )
+    with clock.running():
+        tree = bs.inspect(
+            objective,
+            specs.load_checkpoint(checkpoint, source, objective),
+            budget=clock.budget,
+            examples=source.examples,
+            optimizer=optimizer,
+            threshold=threshold,
+            saddle_ratio=saddle_ratio,
+            flat_ratio=flat_ratio,
+            method=method,
+            memory=options.bytes_in(memory),
+            out=out / "inspect.nc",
+            overwrite=overwrite,
+        )
     return outputs.write_folder(tree, out, as_json)
 
 
@@ -69,6 +73,7 @@ def compare(
     align: Annotated[bool, typer.Option(help="Try reordering units if there is a barrier.")] = True,
     curve: Annotated[bool, typer.Option(help="Try training a curve if one remains.")] = True,
     memory: options.Memory = None,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> str:
     """Two or more checkpoints: same basin or not, and whether averaging is safe."""
@@ -76,15 +81,18 @@ def compare(
     outputs.require_writable(out, folder=True)
     specs.require_files(checkpoints)
     objective = specs.load_objective(source, adjust=False)
-    tree = bs.compare(
-        objective,
-        *(specs.load_checkpoint(name, source, objective) for name in checkpoints),
-        budget=clock.left(),
-        examples=source.examples,
-        batchnorm=source.batchnorm,
-        threshold=threshold,
-        align=align,
-        curve=curve,
-        memory=options.bytes_in(memory),
-    )
+    with clock.running():
+        tree = bs.compare(
+            objective,
+            *(specs.load_checkpoint(name, source, objective) for name in checkpoints),
+            budget=clock.budget,
+            examples=source.examples,
+            batchnorm=source.batchnorm,
+            threshold=threshold,
+            align=align,
+            curve=curve,
+            memory=options.bytes_in(memory),
+            out=out / "compare.nc",
+            overwrite=overwrite,
+        )
     return outputs.write_folder(tree, out, as_json)

@@ -48,11 +48,20 @@ def line(
     out: options.ResultFile = Path("line.nc"),
     points: Points = 25,
     x: Range = None,
+    tolerance: options.Tolerance = None,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> str:
     """The loss on the straight line between two checkpoints, and the barrier."""
     span, points = _axis(x, (0, 1), points)
-    result = bs.line(*_prepare(source, out, start, end), points=points, span=span)
+    result = bs.line(
+        *_prepare(source, out, start, end),
+        points=points,
+        span=span,
+        tolerance=tolerance,
+        out=out,
+        overwrite=overwrite,
+    )
     return outputs.write_result(result, out, as_json)
 
 
@@ -74,6 +83,8 @@ def surface(
     save_directions: Annotated[
         Path | None, typer.Option(help="Write them to this .h5 file.")
     ] = None,
+    tolerance: options.Tolerance = None,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> str:
     """The loss on a plane around one point."""
@@ -88,6 +99,9 @@ def surface(
         seed=seed,
         eigenvalues=eigenvalues,
         save_directions=save_directions,
+        tolerance=tolerance,
+        out=out,
+        overwrite=overwrite,
     )
     return outputs.write_result(result, out, as_json)
 
@@ -157,6 +171,8 @@ def trajectory(
     ],
     out: options.ResultFile = Path("trajectory.nc"),
     points: Points = 25,
+    tolerance: options.Tolerance = None,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> str:
     """The path of a run, on the plane that shows most of it."""
@@ -164,4 +180,7 @@ def trajectory(
 
     files = in_order(checkpoints[0] if len(checkpoints) == 1 else checkpoints)
     objective, *weights = _prepare(source, out, *map(str, files))
-    return outputs.write_result(bs.trajectory(objective, weights, points=points), out, as_json)
+    result = bs.trajectory(
+        objective, weights, points=points, tolerance=tolerance, out=out, overwrite=overwrite
+    )
+    return outputs.write_result(result, out, as_json)

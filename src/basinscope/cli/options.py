@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,6 +27,12 @@ Checkpoints = Annotated[
 Folder = Annotated[Path, typer.Option("--out", help="Folder for the report and the results.")]
 ResultFile = Annotated[Path, typer.Option("--out", help="The netCDF file to write.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary alone, as JSON.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Start afresh, replacing what the output holds.")
+]
+Tolerance = Annotated[
+    float | None, typer.Option(help="Evaluate only what this relative error needs, such as 0.02.")
+]
 Budget = Annotated[str, typer.Option(help="Time to spend: seconds, or such as 90s, 5m, 1h.")]
 Threshold = Annotated[
     float | None,
@@ -93,10 +99,10 @@ class Clock:
         self.budget = float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
         self._started = time.monotonic()
 
-    def left(self) -> float:
-        """The seconds for measuring: never under half, however slow the start was."""
-        spent = time.monotonic() - self._started + self._DRAWING_SECONDS
-        return max(self.budget - spent, self.budget / 2)
+    def running(self) -> AbstractContextManager[None]:
+        from basinscope.diagnosis.planning import already_spent
+
+        return already_spent(time.monotonic() - self._started + self._DRAWING_SECONDS)
 
 
 def bytes_in(gigabytes: float | None) -> float | None:

@@ -43,7 +43,8 @@ def write_result(result: "xr.Dataset", out: Path, as_json: bool) -> str:
     from basinscope.findings.overview import findings_of
     from basinscope.formats.results import save
 
-    save(result, out)
+    if "identity" not in result.attrs:  # A slice has stored itself.
+        save(result, out)
     small = {
         str(name): each for name, each in result.items() if each.ndim == 0 or "mode" in each.dims
     }
@@ -63,7 +64,8 @@ def write_folder(tree: "xr.DataTree", out: Path, as_json: bool, title: str | Non
     for leaf in tree.leaves:
         files[f"{leaf.path.strip('/').replace('/', '-')}.nc"] = leaf.to_dataset()
     for name, result in files.items():
-        save(result, out / name)
+        if "identity" not in result.attrs:  # A job has stored itself.
+            save(result, out / name)
     summary = {**summary_of(tree), "files": list(files)}
     write_json(summary, out / "summary.json")
     report(tree, out / "report.html", title=title)

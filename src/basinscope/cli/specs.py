@@ -41,7 +41,10 @@ def load_checkpoint(name: str | None, source: Source, objective: "Objective") ->
     from basinscope.core.weights import Named
 
     if name is None:
-        return None
+        is_hub = source.spec.startswith(HUB)
+        return (
+            Named(objective.model.state_dict(), source.spec.removeprefix(HUB)) if is_hub else None
+        )
     if name.startswith(HUB):
         from basinscope.integrations.hub_models import hub_weights
 

@@ -59,6 +59,8 @@ def private_copy(model: nn.Module, device: torch.device, dtype: torch.dtype) -> 
             "copies. Give it real weights (run lazy layers once), and remove what copy.deepcopy "
             "refuses, such as an open file."
         ) from error
+    if any(isinstance(module, torch.jit.ScriptModule) for module in private.modules()):
+        private.to(device, dtype)  # Such a module copies itself, without the memo.
     private.eval()
     return private
 

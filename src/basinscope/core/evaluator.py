@@ -10,21 +10,31 @@ from torch import Tensor
 from basinscope.core import batchnorm, tuning
 from basinscope.core.accounting import Accounts, Piece, audit
 from basinscope.core.batches import Frozen, count
+from basinscope.core.choices import Choices
 from basinscope.core.classes import predictions
 from basinscope.core.freezing import DEFAULT_BATCH_SIZE
 from basinscope.core.measurement import Measurement, standard_error
 from basinscope.core.per_example import PerExample
 from basinscope.core.replica import Replica
 from basinscope.core.task import as_score
+from basinscope.errors import BasinscopeError
 
 
 class Evaluator:
     """Measures one set of frozen data. Its checks and timings run at the first use."""
 
     def __init__(
-        self, replica: Replica, data: Frozen, mode: str, size_is_fixed: bool, bytes_per_example: int
+        self,
+        replica: Replica,
+        data: Frozen,
+        mode: str,
+        choices: Choices,
+        size_is_fixed: bool,
+        bytes_per_example: int,
     ) -> None:
         self.replica, self.data, self.mode = replica, data, mode
+        self._choices = choices
+        self._pieces: dict[int | None, list[Piece]] = {}
         self._size_is_fixed = size_is_fixed
         self._bytes_per_example = bytes_per_example
         self._each = PerExample(replica.task.loss) if replica.task.loss else None
@@ -37,14 +47,23 @@ class Evaluator:
         return audit(self.replica, self.data, self.mode, size, self._size_is_fixed)
 
     @cached_property
-    @torch.no_grad()
+    def name(self) -> str:
+        return f"{self.data.fingerprint} {self.mode}"
+
+    @property
     def pieces(self) -> list[Piece]:
-        accounts, replica = self.accounts, self.replica
-        if not accounts.any_cut:
-            return accounts.pieces()
-        limit = tuning.largest_batch(self._bytes_per_example, replica.device)
-        with replica.running():
-            return accounts.pieces(tuning.choose_size(self._run, self.data, limit, replica.device))
+        size = None
+        if self.accounts.any_cut:
+            size = self._choices.remember(f"batch size:{self.name}", self._time_sizes)
+        if size not in self._pieces:
+            self._pieces = {size: self.accounts.pieces(size)}
+        return self._pieces[size]
+
+    @torch.no_grad()
+    def _time_sizes(self) -> int:
+        limit = tuning.largest_batch(self._bytes_per_example, self.replica.device)
+        with self.replica.running():
+            return tuning.choose_size(self._run, self.data, limit, self.replica.device)
 
     @cached_property
     def statistics_batches(self) -> list[Any]:
@@ -66,8 +85,23 @@ class Evaluator:
         with replica.running():
             batchnorm.recompute(replica.norm_layers, batches, replica.forward)
 
-    @torch.no_grad()
     def measure(self) -> Measurement:
+        """Running out of device memory halves the batch, if the cut makes no difference."""
+        while True:
+            try:
+                return self._measure()
+            except torch.OutOfMemoryError as error:
+                key = f"batch size:{self.name}"
+                size = self._choices.made.get(key, 32)
+                if size < 2 or not self.accounts.any_cut:
+                    raise BasinscopeError(
+                        f"{self.replica.device} ran out of memory, and the batch cannot be halved. "
+                        "Pass a smaller batch_size, or use shorter examples."
+                    ) from error
+                self._choices.revise(key, size // 2)
+
+    @torch.no_grad()
+    def _measure(self) -> Measurement:
         pieces, replica = self.pieces, self.replica
         with replica.running(self.mode):
             values, tallies, metrics = zip(

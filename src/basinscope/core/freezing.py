@@ -1,8 +1,9 @@
 """Drawing batches once from whatever the user calls data."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
@@ -52,6 +53,30 @@ def freeze(
             "or a loader with drop_last=True and less than one batch?"
         )
     return frozen.subset(examples, seed) if examples else frozen
+
+
+class Sources:
+    """What frozen batches were drawn from, to learn whether a second draw would repeat them."""
+
+    def __init__(
+        self, draw: Callable[[Any, str], Frozen], drawn: Iterable[tuple[Any, Any]]
+    ) -> None:
+        self._draw = draw
+        self._drawn = [(data, frozen) for data, frozen in drawn if frozen and not _is_arrays(data)]
+
+    @cached_property
+    def repeatable(self) -> bool:
+        try:
+            return all(
+                not isinstance(data, Iterator)
+                and self._draw(data, "data").fingerprint == frozen.fingerprint
+                for data, frozen in self._drawn
+            )
+        except BasinscopeError:  # It can be read only once.
+            return False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_drawn": []}  # A worker gets the batches, and needs no loader.
 
 
 def _generators(data: Any) -> list[torch.Generator]:

@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from basinscope.core.batches import Frozen
 from basinscope.core.batchnorm import MODES
 from basinscope.core.checkpoints import load_weights
 from basinscope.core.checks import one_of, whole_number
+from basinscope.core.choices import Choices
 from basinscope.core.copies import stored_tensors, unwrapped, working_dtype
 from basinscope.core.devices import choose_device
 from basinscope.core.evaluator import Evaluator
 from basinscope.core.fingerprints import fingerprint
-from basinscope.core.freezing import freeze
+from basinscope.core.freezing import Sources, freeze
 from basinscope.core.local import Local
 from basinscope.core.measurement import Measurement, named_scalars
 from basinscope.core.replica import Replica
@@ -30,7 +32,7 @@ from basinscope.core.weights import Layout, Point, Slots, Weights, weights_name
 from basinscope.errors import BasinscopeError, brief
 
 HELD_OUT = "held_out_"
-_RESERVED = {"loss", "loss_se", "alpha", "beta", "x", "y", "t", "distance", "anchor", "barrier"}
+_RESERVED = {"loss", "loss_se", "alpha", "beta", "x", "y", "t", "distance", "anchor", "evaluated"}
 
 
 class Objective:
@@ -75,13 +77,13 @@ class Objective:
         trainable = {name: t.shape for name, t in self.replica.tensors.items() if t.requires_grad}
         self.layout = Layout(tuple(trainable), tuple(trainable.values()), dtype)
 
-        def frozen(source: Any, name: str) -> Frozen:
-            return freeze(
-                source, name, examples=examples, seed=seed, batch_size=batch_size, dtype=dtype
-            ).resident_on(self.device)
-
-        self.data = frozen(data, "data")
-        self.held_out = None if held_out is None else frozen(held_out, "held_out")
+        self.choices = Choices()
+        draw = partial(freeze, examples=examples, seed=seed, batch_size=batch_size, dtype=dtype)
+        self.data = draw(data, "data").resident_on(self.device)
+        self.held_out = (
+            None if held_out is None else draw(held_out, "held_out").resident_on(self.device)
+        )
+        self.sources = Sources(draw, [(data, self.data), (held_out, self.held_out)])
         self._bytes_per_example = self._try_out(self.data, "data")
         if self.held_out is not None:
             self._try_out(self.held_out, "held_out")
@@ -132,6 +134,13 @@ class Objective:
             other.held_out = other.held_out and self._subset(other.held_out, examples, draw)
         return other
 
+    def with_data(self, data: Frozen, held_out: Frozen | None = None) -> "Objective":
+        """The same function on other frozen batches."""
+        other = copy.copy(self)
+        other.data = data.resident_on(self.device)
+        other.held_out = held_out and held_out.resident_on(self.device)
+        return other
+
     def point(self, weights: Weights = None) -> Point:
         """`weights` checked against the model. None means the model's weights as they are now."""
         label = weights_name(weights, "The state dict")
@@ -169,7 +178,12 @@ class Objective:
         mode = self.batchnorm if self.has_batchnorm else "keep"
         if (data, mode) not in self._evaluators:
             self._evaluators[data, mode] = Evaluator(
-                self.replica, data, mode, self._batch_size is not None, self._bytes_per_example
+                self.replica,
+                data,
+                mode,
+                self.choices,
+                self._batch_size is not None,
+                self._bytes_per_example,
             )
         return self._evaluators[data, mode]
 
@@ -185,9 +199,7 @@ class Objective:
         """Move the replica to `point`, with the statistics that the mode asks for."""
         if point is not None:
             self.replica.load(point)
-        if not self.replica.format_chosen:
-            with torch.no_grad(), self.replica.running():
-                tuning.choose_format(self.replica, self._small_batch(32))
+        self.replica.set_channels_last(self.choices.remember("channels last", self._time_formats))
         if self.batchnorm == "recompute" and self.has_batchnorm:
             self.evaluator().recompute_statistics(self.replica)
 
@@ -240,6 +252,7 @@ class Objective:
             "batchnorm": self.batchnorm,
             "batchnorm_layers": len(self.replica.norm_layers),
             "device": str(self.device),
+            "evaluator": json.dumps(self.choices.reported(self.evaluator().name)),
         }
 
     def _subset(self, data: Frozen, examples: int, draw: int) -> Frozen:
@@ -247,11 +260,13 @@ class Objective:
             self._subsets[data, examples, draw] = data.subset(examples, self.seed + draw)
         return self._subsets[data, examples, draw]
 
-    def _small_batch(self, examples: int) -> Any:
+    @torch.no_grad()
+    def _time_formats(self) -> bool:
         accounts = self.evaluator().accounts
-        if not accounts.any_cut:
-            return accounts.pieces()[0].batch
-        return self.data.head(min(examples, accounts.batch_size or examples))
+        small = self.data.head(min(32, accounts.batch_size or 32))
+        with self.replica.running():
+            batch = small if accounts.any_cut else accounts.pieces()[0].batch
+            return tuning.channels_last_is_faster(self.replica, batch)
 
     def _try_out(self, data: Frozen, name: str) -> int:
         """Fail now if the model cannot take the data. A whole batch gets the second try."""
@@ -290,5 +305,5 @@ def _check_parts(model: Any, task: Task) -> None:
             "metrics need the model's outputs, and loss=None gives only the loss."
         )
     for name in task.metrics:
-        if not isinstance(name, str) or not name or name in _RESERVED or "/" in name:
+        if not isinstance(name, str) or not name or name in _RESERVED:
             raise BasinscopeError(f"A metric cannot be named {name!r} in a result. Rename it.")

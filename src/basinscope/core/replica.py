@@ -26,7 +26,7 @@ class Replica:
         self.tensors, self.first_name = stored_tensors(self.module)
         self.norm_layers = batchnorm.norm_layers(self.module)
         self.changes_batches = False
-        self.format_chosen = False
+        self._channels_last = False
 
     def load(self, point: Mapping[str, Tensor]) -> None:
         copy_into(self.tensors, point)
@@ -87,6 +87,9 @@ class Replica:
         return max(widest // count(batch), 1)
 
     def set_channels_last(self, on: bool) -> None:
+        if on == self._channels_last:
+            return
+        self._channels_last = on
         layout = torch.channels_last if on else torch.contiguous_format
         for kernel in self.kernels():
             kernel.data = torch.empty_like(kernel, memory_format=layout).copy_(kernel.data)

@@ -40,22 +40,20 @@ def _seconds_per_example(run: Callable[[Any], Any], batch: Any, device: torch.de
     return best / count(batch)
 
 
-def choose_format(replica: Replica, batch: Any) -> None:
-    """Leave the replica in channels-last if that is faster and gives the same outputs."""
-    replica.format_chosen = True
+def channels_last_is_faster(replica: Replica, batch: Any) -> bool:
+    """And gives the same outputs."""
     if not replica.kernels():
-        return
+        return False
+    replica.set_channels_last(False)
     expected = nested.tensors(replica.forward(batch)[0])
     plain = _seconds_per_example(replica.forward, batch, replica.device)
     replica.set_channels_last(True)
     try:
         same = all(map(close, expected, nested.tensors(replica.forward(batch)[0])))
-        faster = (
-            same and _seconds_per_example(replica.forward, batch, replica.device) < _GAIN * plain
-        )
+        seconds = _seconds_per_example(replica.forward, batch, replica.device)
     except RuntimeError:  # A model that calls `.view` needs the plain format.
-        faster = False
-    replica.set_channels_last(faster)
+        return False
+    return same and seconds < _GAIN * plain
 
 
 def choose_size(run: Callable[[Any], Any], data: Frozen, limit: int, device: torch.device) -> int:

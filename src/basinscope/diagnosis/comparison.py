@@ -1,8 +1,9 @@
 """Several checkpoints: their barriers, their distances and whether they can be averaged."""
 
 from dataclasses import asdict
+from functools import partial
 from itertools import combinations, count
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
@@ -16,16 +17,14 @@ from basinscope.diagnosis import planning
 from basinscope.diagnosis.learning_rates import PLAIN_DESCENT, advice_for
 from basinscope.diagnosis.pairs import Pair
 from basinscope.diagnosis.planning import Plan, Want
-from basinscope.diagnosis.trees import budget_finding, scalars_of, titled, tree_of
+from basinscope.diagnosis.trees import Leaves, budget_finding, scalars_of, tree_of
 from basinscope.errors import BasinscopeError
 from basinscope.findings import paths, points
 from basinscope.findings.verdicts import RELATIONS, SAME, SAME_BASIN
-from basinscope.progress import say
-from basinscope.slices.planes import plane
+from basinscope.slices.jobs import RunOptions, run_job
 
-# A Hessian product costs about this many evaluations. Timing one may not be worth its cost.
-_PRODUCT_COST = 6
 _GRADIENT_COST = 3
+_ORDER = ("matrix", "line", "plane", "aligned", "repaired", "curve")
 
 
 def compare(
@@ -38,6 +37,7 @@ def compare(
     align: bool = True,
     curve: bool = True,
     memory: float | None = None,
+    **run: Unpack[RunOptions],
 ) -> xr.DataTree:
     """Are these checkpoints in the same basin, and can they be averaged?
 
@@ -60,21 +60,49 @@ def compare(
     named = [Named(objective.point(w), name) for w, name in zip(checkpoints, names, strict=True)]
     for each in named:
         objective.variant(examples=32).require_finite(each, each.name)
-    _fill(plan, objective, named, align=align, curve=curve)
-    say(str(plan))
 
-    pairs = [Pair(objective, plan, a, b, threshold) for a, b in combinations(named, 2)]
-    for pair in pairs:
-        pair.measure_line()
-    for pair in pairs if align else ():
-        pair.measure_aligned()
-    for pair in pairs if curve else ():
-        pair.measure_curve()
-    left_out: list[str] = []
-    results = _pair_results(objective, named, pairs, plan, left_out)
-    sharpness = _sharpness(objective, named, plan, memory, left_out)
-    results |= {f"sharpness_{n}": found for n, found in enumerate(sharpness.values(), start=1)}
+    def work(objective: Objective) -> xr.DataTree:
+        plan.settle(lambda: _fill(plan, objective, named, align=align, curve=curve))
+        left_out: list[str] = []
+        with Leaves.shown("compare") as leaves:
+            numbered = combinations(enumerate(named, start=1), 2)
+            pairs = [
+                Pair(objective, plan, leaves, f"pair_{i}_{j}/" * (len(named) > 2), a, b, threshold)
+                for (i, a), (j, b) in numbered
+            ]
+            stages = (
+                [Pair.measure_line] + [Pair.measure_aligned] * align + [Pair.measure_curve] * curve
+            )
+            for stage in stages:
+                for pair in pairs:
+                    stage(pair)
+            _plane(objective, named, pairs[0], plan, leaves, left_out)
+            sharpness = _sharpness(objective, named, plan, leaves, memory, left_out)
+        return _conclusion(objective, named, pairs, leaves.results, sharpness, plan, left_out)
 
+    options = {
+        "budget": budget,
+        "examples": examples,
+        "threshold": threshold,
+        "align": align,
+        "curve": curve,
+    }
+    return run_job(objective, "compare", dict(zip(names, named, strict=True)), options, work, **run)
+
+
+def _conclusion(
+    objective: Objective,
+    named: list[Named],
+    pairs: list[Pair],
+    results: dict[str, xr.Dataset],
+    sharpness: dict[str, xr.Dataset],
+    plan: Plan,
+    left_out: list[str],
+) -> xr.DataTree:
+    names = [each.name for each in named]
+    if len(pairs) > 1:
+        results = results | {"matrix": _matrix(objective, named, pairs, plan)}
+    results = {key: results[key] for key in _ORDER if key in results} | results
     relations = [pair.relation for pair in pairs]
     verdict = max((relation.verdict for relation in relations), key=RELATIONS.index)
     recomputed = objective.has_batchnorm and objective.batchnorm != "keep"
@@ -116,54 +144,49 @@ def _fill(
         batch = min(objective.examples, 128)
         step = _GRADIENT_COST * forward * batch / objective.examples
         plan.add(Want("curve training", "steps", 0.2, step, 600, 20, repeats=pairs), whole=True)
-    product = _PRODUCT_COST * forward
-    plan.add(Want("plane", "points", 0.14, cell, 21 * 21, 25, overhead=6), at_most=1024)
+    product = planning.PRODUCT_COST * forward
+    plan.add(Want("plane", "points", 0.14, cell, 350, 25, overhead=6), at_most=1024)
     plan.add(
         Want("sharpness", "products", 0.14, product, 20, 8, repeats=len(named), overhead=2),
         at_most=2048,
     )
 
 
-def _pair_results(
-    objective: Objective, named: list[Named], pairs: list[Pair], plan: Plan, left_out: list[str]
-) -> dict[str, xr.Dataset]:
-    """The first of them are the most telling, and are drawn first."""
-    if len(pairs) == 1:
-        results = dict(pairs[0].results)
-    else:
-        results = {"matrix": _matrix(objective, named, pairs, plan)}
-        for (i, j), pair in zip(combinations(range(1, len(named) + 1), 2), pairs, strict=True):
-            results |= {f"pair_{i}_{j}/{key}": found for key, found in pair.results.items()}
-    side = planning.grid_side(plan.allowed("plane"))
-    if side < 2:
+def _plane(
+    objective: Objective,
+    named: list[Named],
+    pair: Pair,
+    plan: Plan,
+    leaves: Leaves,
+    left_out: list[str],
+) -> None:
+    if not (affordable := plan.allowed("plane")):
         left_out.append("the plane")
-        return results
+        return
     subset = objective.variant(examples=plan.steps["plane"].examples, held_out=False)
-    try:
-        found = plane(subset, *named[:3], points=side) if len(named) > 2 else None
-    except BasinscopeError:  # The three lie on one line.
-        found = None
-    first = next(iter(results))
-    return {first: results[first], "plane": found or pairs[0].plane(subset, side), **results}
+    grid = planning.grid_for(affordable)
+    leaves.measure("plane", lambda: pair.plane(subset, named[2] if named[2:] else None, grid))
 
 
 def _sharpness(
-    objective: Objective, named: list[Named], plan: Plan, memory: float | None, left_out: list[str]
+    objective: Objective,
+    named: list[Named],
+    plan: Plan,
+    leaves: Leaves,
+    memory: float | None,
+    left_out: list[str],
 ) -> dict[str, xr.Dataset]:
-    products = plan.allowed("sharpness")
-    if not products:
+    if not (products := plan.allowed("sharpness")):
         left_out.append("the sharpness")
         return {}
     training = objective.variant(
         batchnorm="batch", examples=plan.steps["sharpness"].examples, held_out=False
     )
+    largest = partial(eigenvalues, training, tol=1e-2, max_products=products, memory=memory)
     try:
         return {
-            each.name: titled(
-                eigenvalues(training, each, tol=1e-2, max_products=products, memory=memory),
-                "Sharpness",
-            )
-            for each in named
+            each.name: leaves.measure(f"sharpness_{number}", partial(largest, each), "Sharpness")
+            for number, each in enumerate(named, start=1)
         }
     except BasinscopeError as error:  # The barriers stand without it.
         left_out.append(f"the sharpness ({str(error).rstrip('.')})")

@@ -14,6 +14,7 @@ from basinscope.core.objective import Objective
 from basinscope.core.weights import Named
 from basinscope.diagnosis.comparison import compare
 from basinscope.diagnosis.inspection import inspect
+from basinscope.diagnosis.planning import TOLERANCE
 from basinscope.diagnosis.trees import titled
 from basinscope.formats.checkpoints import save_weights
 from basinscope.progress import task
@@ -46,7 +47,14 @@ def demonstrate(out: Path) -> xr.DataTree:
     compared = compare(function, sgd, adam, budget=25)
     inspected = inspect(function, adam, budget=20)
     start = Named(function.point(), "initial point")
-    both = plane(function.variant(examples=512, held_out=False), start, sgd, adam, points=31)
+    both = plane(
+        function.variant(examples=512, held_out=False),
+        start,
+        sgd,
+        adam,
+        points=41,
+        tolerance=TOLERANCE,
+    )
     summary, closer = (json.loads(tree.attrs["summary"]) for tree in (compared, inspected))
     findings = summary["findings"] + closer.pop("findings")
     summary |= {"kind": "demo", "inspect": closer}

@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,11 +15,26 @@ from basinscope.core.devices import synchronise
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
 from basinscope.curvature.operators import MatrixOptions, hessian
+from basinscope.progress import say
+from basinscope.slices.jobs import current_job
 
 # The rest of the budget absorbs set-up, drawing and the error of the timings.
 PLANNED_SHARE = 0.75
 USUAL_LEAST_EXAMPLES = 256
+TOLERANCE = 0.02
+PRODUCT_COST = 7  # A Hessian product, in evaluations of the loss.
 _PROBE_SECONDS = 0.1
+_spent: ContextVar[float] = ContextVar("spent", default=0.0)
+
+
+@contextmanager
+def already_spent(seconds: float) -> Iterator[None]:
+    """Count time used elsewhere, as on loading the model, against budgets in this block."""
+    token = _spent.set(seconds)
+    try:
+        yield
+    finally:
+        _spent.reset(token)
 
 
 @dataclass(frozen=True)
@@ -58,13 +75,25 @@ class Plan:
         self.available = objective.examples
         self._fixed = None if examples is None else whole_number("examples", examples)
         self._batch = objective.data.blocks[0].sizes[0]
-        self._started = time.monotonic()
+        self._started = time.monotonic() - min(_spent.get(), self.budget / 2)
         self._spare = 0.0
+        self._allowed: dict[str, int] = {}
         self.steps: dict[str, Step] = {}
 
     @property
     def seconds_left(self) -> float:
         return self.budget - (time.monotonic() - self._started)
+
+    def settle(self, fill: Callable[[], None]) -> None:
+        """Make the plan with `fill`, or take that of the job being resumed, and print it."""
+
+        def made() -> dict[str, Any]:
+            fill()
+            return self.record()
+
+        steps = current_job().remember("plan", made)["steps"]
+        self.steps = {step["name"]: Step(**step) for step in steps}
+        say(str(self))
 
     def add(self, *wants: Want, at_most: int | None = None, whole: bool = False) -> None:
         """Plan measurements on one shared subset, or on the `whole` data."""
@@ -105,7 +134,14 @@ class Plan:
         return examples - examples % self._batch if examples > self._batch else examples
 
     def allowed(self, name: str) -> int:
-        """The planned count, cut down if the work has fallen behind."""
+        """The planned count, cut down if the work has fallen behind. It is decided once."""
+        if name not in self._allowed:
+            self._allowed[name] = current_job().remember(
+                f"count {name}", lambda: self._fitting(name)
+            )
+        return self._allowed[name]
+
+    def _fitting(self, name: str) -> int:
         step, names = self.steps[name], list(self.steps)
         ahead = sum(self.steps[later].seconds for later in names[names.index(name) :])
         if not step.count or ahead <= 0.9 * self.seconds_left:
@@ -118,23 +154,27 @@ class Plan:
         return {"budget": self.budget, "available_examples": self.available, "steps": steps}
 
     def __str__(self) -> str:
-        lines = [f"Plan for {self.budget:.0f} s of measuring, with {self.available:,} examples:"]
+        lines = [f"Plan for a budget of {self.budget:g} s, with {self.available:,} examples:"]
         for step in self.steps.values():
             times = f"{step.repeats} × " if step.repeats > 1 else ""
             what = (
                 f"up to {times}{step.count} {step.unit} on {step.examples:,} examples, "
                 f"{max(step.seconds, 1):.0f} s"
             )
-            lines.append(f"  {step.name:<22}{what if step.count else 'left out: it does not fit'}")
+            lines.append(f"  {step.name:<24}{what if step.count else 'left out: it does not fit'}")
         if sum(step.seconds for step in self.steps.values()) > self.seconds_left:
             lines.append("Even the least that gives a verdict will take longer than the budget.")
         return "\n".join(lines)
 
 
-def grid_side(points: int) -> int:
-    """The largest odd side, so that the centre is a cell."""
-    side = math.isqrt(points)
-    return side - 1 + side % 2
+def grid_for(affordable: int) -> dict[str, Any]:
+    """The options of a plane that should take about this many evaluations.
+
+    A fine grid needs under half its cells; the plan's reserve covers one that needs them all.
+    The side is odd, so that the centre is a cell.
+    """
+    side = math.isqrt(2 * affordable if affordable >= 150 else affordable)
+    return {"points": side - 1 + side % 2, "tolerance": TOLERANCE}
 
 
 def seconds_per_point(objective: Objective, point: Point) -> float:
@@ -146,7 +186,12 @@ def seconds_per_point(objective: Objective, point: Point) -> float:
     return _seconds_per_example(objective, prepared)
 
 
-def seconds_per_product(objective: Objective, point: Point, options: MatrixOptions) -> float:
+def seconds_per_product(
+    objective: Objective, point: Point, options: MatrixOptions, per_point: float
+) -> float:
+    if per_point > _PROBE_SECONDS:  # Timing would cost more than it could save.
+        return PRODUCT_COST * per_point
+
     def prepared(subset: Objective) -> Callable[[], object]:
         operator = hessian(subset, point, **options)
         vector = torch.ones(1, operator.size, dtype=operator.dtype, device=operator.device)

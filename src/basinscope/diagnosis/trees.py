@@ -1,7 +1,8 @@
 """The results of one diagnosis as a tree, with the verdict at its root."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import xarray as xr
@@ -10,6 +11,34 @@ from basinscope.core.results import FORMAT_VERSION, KIND
 from basinscope.diagnosis.planning import Plan
 from basinscope.findings.finding import Finding
 from basinscope.formats.summaries import to_json
+from basinscope.slices.jobs import current_job
+
+
+class Leaves:
+    """The results so far. Each is stored as it ends, and shown in a job's unfinished output."""
+
+    def __init__(self) -> None:
+        self.results: dict[str, xr.Dataset] = {}
+
+    @classmethod
+    @contextmanager
+    def shown(cls, kind: str) -> Iterator["Leaves"]:
+        leaves = cls()
+
+        def view(running: xr.Dataset | None) -> xr.DataTree | None:
+            results = leaves.results | ({} if running is None else {"running": running})
+            root = xr.Dataset(attrs={KIND: kind, "format_version": FORMAT_VERSION})
+            return xr.DataTree.from_dict({"/": root, **results}) if results else None
+
+        with current_job().showing(view):
+            yield leaves
+
+    def measure(self, name: str, compute: Callable[[], xr.Dataset], title: str = "") -> xr.Dataset:
+        job = current_job()
+        result = job.stage(name, compute)
+        self.results[name] = titled(result, title) if title else result
+        job.preview()
+        return self.results[name]
 
 
 def tree_of(

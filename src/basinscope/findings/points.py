@@ -77,6 +77,9 @@ def advice_finding(advice: Advice) -> Finding:
         return Finding(
             "Learning rate", f"There is no stability limit for {advice.optimizer}.", detail
         )
+    if not advice.error < advice.largest_stable / 2:
+        detail = "The largest eigenvalue had not settled. Give it a larger budget."
+        return Finding("Learning rate", f"The limit for {advice.optimizer} is not known.", detail)
     matrix = "Hessian as its saved state scales it" if advice.preconditioned else "Hessian"
     parts = [
         f"The largest eigenvalue of the {matrix} is {number(advice.sharpness)}, which gives "
@@ -138,8 +141,12 @@ def sharpness_finding(name: str, result: xr.Dataset) -> Finding:
     return Finding("Sharpness", headline, " ".join(parts))
 
 
+def stuck_names(branches: xr.Dataset) -> list[str]:
+    return [str(name) for name in branches["branch"].values[branches["stuck"].values.astype(bool)]]
+
+
 def branches_finding(result: xr.Dataset) -> Finding | None:
-    stuck = [str(name) for name in result["branch"].values[result["stuck"].values.astype(bool)]]
+    stuck = stuck_names(result)
     if not stuck:
         return None
     more = f" and {len(stuck) - 8} more" if len(stuck) > 8 else ""

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 
 from basinscope.core.measurement import Array, influence
-from basinscope.slices.sampling import Samples
+from basinscope.slices.samples import Samples
 
 _DRAWS = 20_000
 
@@ -12,9 +12,10 @@ _DRAWS = 20_000
 def path_dataset(samples: Samples, dim: str, positions: Array) -> xr.Dataset:
     """The samples along `dim`, with the barrier on the data and on the held-out data."""
     result = samples.dataset(**{dim: positions})
-    for prefix, units in samples.units.items():
-        loss = result[f"{prefix}loss"].values
-        *figures, where = barrier(positions, loss, np.stack(units), samples.shares[prefix])
+    cells = np.flatnonzero(samples.evaluated)  # Never an interpolated point.
+    for prefix, by_cell in samples.units.items():
+        loss, units = samples.scalars[f"{prefix}loss"], np.stack([by_cell[cell] for cell in cells])
+        *figures, where = barrier(positions[cells], loss[cells], units, samples.shares[prefix])
         names = ("barrier", "barrier_se", "barrier_low", "barrier_high")
         result = result.assign({prefix + n: value for n, value in zip(names, figures, strict=True)})
         result[f"{prefix}barrier_{dim}"] = where

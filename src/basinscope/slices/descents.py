@@ -6,13 +6,13 @@ from torch import Tensor
 
 from basinscope.core.objective import Objective
 from basinscope.core.results import labelled
-from basinscope.core.weights import Point
+from basinscope.core.weights import Named
 from basinscope.slices.sampling import sample
 from basinscope.slices.subspaces import Subspace
 
 
 def descent(
-    objective: Objective, name: str, point: Point, gradient: Tensor, sharpness: float, points: int
+    objective: Objective, point: Named, gradient: Tensor, sharpness: float, points: int
 ) -> xr.Dataset:
     """The loss at point − step·gradient, and the most that it drops.
 
@@ -30,4 +30,4 @@ def descent(
     result = sample(objective, subspace, moves, "Line search").dataset(step=steps)
     drop = float(result["loss"][0] - result["loss"].min())
     result = result.assign(drop=drop, gradient_norm=length)
-    return labelled(result, "descent", objective, {name: point}, {"points": points})
+    return labelled(result, "descent", objective, {point.name: point}, {"points": points})

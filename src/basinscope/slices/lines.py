@@ -1,6 +1,7 @@
 """Slices along one straight line."""
 
 from collections.abc import Callable
+from typing import Unpack
 
 import numpy as np
 import xarray as xr
@@ -9,12 +10,14 @@ from scipy.optimize import brentq
 from basinscope.core.checks import positive_number
 from basinscope.core.measurement import Array
 from basinscope.core.objective import Objective
-from basinscope.core.results import labelled
 from basinscope.core.weights import Weights
 from basinscope.errors import BasinscopeError
 from basinscope.slices import grids
+from basinscope.slices.anchors import anchors_of
 from basinscope.slices.barriers import path_dataset
-from basinscope.slices.sampling import anchors_of, sample, with_anchors
+from basinscope.slices.jobs import RunOptions, run_job
+from basinscope.slices.sampling import check_tolerance
+from basinscope.slices.sections import Section
 from basinscope.slices.subspaces import Subspace, distance, norm
 
 
@@ -25,6 +28,8 @@ def line(
     *,
     points: int = 25,
     span: grids.Span = (0, 1),
+    tolerance: float | None = None,
+    **run: Unpack[RunOptions],
 ) -> xr.Dataset:
     """The loss at (1 − α)·start + α·end, and the barrier between the two.
 
@@ -33,15 +38,19 @@ def line(
     and without both the barrier is NaN.
     """
     alpha = grids.axis(span, points, including=(0, 1))
+    check_tolerance(tolerance)
     anchors = anchors_of(objective, (start, end), ("start", "end"))
     ends = list(anchors.values())
-    mixtures = np.column_stack([1 - alpha, alpha])
-    samples = sample(objective, Subspace.through(ends), mixtures, "Line", keep_units=True)
-    result = path_dataset(samples, "alpha", alpha).assign(
-        distance=distance(objective.layout, *ends)
-    )
-    result = with_anchors(result, objective, anchors, alpha=(0, 1))
-    return labelled(result, "line", objective, anchors, {"points": points, "span": span})
+    options = {"points": points, "span": span, "tolerance": tolerance}
+    known = xr.Dataset({"distance": distance(objective.layout, *ends)})
+    section = Section("line", anchors, {"alpha": (0, 1)}, {"alpha": alpha}, options, known)
+
+    def work(objective: Objective) -> xr.Dataset:
+        subspace = Subspace.through(ends)
+        samples = section.sample(objective, subspace, [1 - alpha, alpha], keep_units=True)
+        return section.result(objective, path_dataset(samples, "alpha", alpha))
+
+    return run_job(objective, "line", anchors, options, work, **run)
 
 
 def profile(
@@ -52,6 +61,8 @@ def profile(
     points: int = 41,
     span: grids.Span | None = None,
     rise: float = 0.1,
+    tolerance: float | None = None,
+    **run: Unpack[RunOptions],
 ) -> xr.Dataset:
     """The basin's shape: the loss at final + λ·u, with u the unit vector toward `initial`.
 
@@ -61,6 +72,7 @@ def profile(
     false. After Im, Tao and Branson (2016).
     """
     positive_number("rise", rise)
+    check_tolerance(tolerance)
     grids.axis(span or (-1, 1), points)
     anchors = anchors_of(objective, (final, initial), ("final", "initial"))
     ends = list(anchors.values())
@@ -71,21 +83,23 @@ def profile(
             "Give two different, finite sets of weights."
         )
     steps = grids.axis(span or (-1.25 * length, 1.25 * length), points, including=(0,))
-    subspace = Subspace.through(ends)
-    mixtures = np.column_stack([1 - steps / length, steps / length])
-    result = sample(objective, subspace, mixtures, "Profile").dataset(distance=steps)
-    alone = objective.variant(held_out=False)
+    options = {"points": points, "span": steps[[0, -1]], "rise": rise, "tolerance": tolerance}
+    section = Section("profile", anchors, {"distance": (0, length)}, {"distance": steps}, options)
 
-    def loss_at(step: float) -> float:
-        return alone.measure(subspace.at((1 - step / length, step / length)))[""].loss
+    def work(objective: Objective) -> xr.Dataset:
+        subspace, alone = Subspace.through(ends), objective.variant(held_out=False)
+        result = section.measure(objective, subspace, [1 - steps / length, steps / length])
 
-    width, resolved = _width(steps, result["loss"].values, rise, loss_at)
-    size = norm(objective.layout, ends[0])
-    relative = width / size if size else np.nan
-    result = result.assign(width=width, relative_width=relative, width_resolved=resolved)
-    result = with_anchors(result, objective, anchors, distance=(0, length))
-    options = {"points": points, "span": steps[[0, -1]], "rise": rise}
-    return labelled(result, "profile", objective, anchors, options)
+        def loss_at(step: float) -> float:
+            return alone.measure(subspace.at((1 - step / length, step / length)))[""].loss
+
+        measured = result["evaluated"].values
+        width, resolved = _width(steps[measured], result["loss"].values[measured], rise, loss_at)
+        size = norm(objective.layout, ends[0])
+        relative = width / size if size else np.nan
+        return result.assign(width=width, relative_width=relative, width_resolved=resolved)
+
+    return run_job(objective, "profile", anchors, options, work, **run)
 
 
 def _width(

@@ -1,18 +1,25 @@
 """Two-dimensional slices through given points."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Unpack
 
 import numpy as np
 import xarray as xr
 
 from basinscope.core.measurement import Array
 from basinscope.core.objective import Objective
-from basinscope.core.results import labelled
-from basinscope.core.weights import Point, Weights
+from basinscope.core.weights import Weights
 from basinscope.errors import BasinscopeError
 from basinscope.slices import grids
-from basinscope.slices.sampling import anchors_of, sample, with_anchors
+from basinscope.slices.anchors import anchors_of
+from basinscope.slices.jobs import RunOptions, run_job
+from basinscope.slices.sampling import check_tolerance
+from basinscope.slices.sections import Section
 from basinscope.slices.subspaces import Subspace, distance, inner
+
+
+class NoPlaneError(BasinscopeError):
+    """Three points that lie on one line."""
 
 
 def plane(
@@ -23,6 +30,8 @@ def plane(
     *,
     points: int | Sequence[int] = 25,
     margin: float = 0.2,
+    tolerance: float | None = None,
+    **run: Unpack[RunOptions],
 ) -> xr.Dataset:
     """The loss on the plane through three points, on orthonormal axes in absolute distance.
 
@@ -36,7 +45,7 @@ def plane(
     c_x = inner(objective.layout, origin, second, third) / b_x if b_x else np.nan
     c_squared = distance(objective.layout, origin, third) ** 2
     if not c_squared - c_x**2 > 1e-6 * c_squared:
-        raise BasinscopeError(
+        raise NoPlaneError(
             f"{', '.join(anchors)} span no plane: they lie on one line, or one is not finite. "
             "Use line() for two points."
         )
@@ -48,9 +57,9 @@ def plane(
     cell_x, cell_y = grids.mesh(x, y)
     of_c = cell_y / at_y[2]
     of_b = (cell_x - of_c * c_x) / b_x
-    result = _mixed(objective, anchors, [1 - of_b - of_c, of_b, of_c], y=y, x=x)
-    result = with_anchors(result, objective, anchors, x=at_x, y=at_y)
-    return labelled(result, "plane", objective, anchors, {"points": points, "margin": margin})
+    options = {"points": points, "margin": margin, "tolerance": tolerance}
+    section = Section("plane", anchors, {"x": at_x, "y": at_y}, {"y": y, "x": x}, options)
+    return _mixed(objective, section, [1 - of_b - of_c, of_b, of_c], run)
 
 
 def bilinear(
@@ -62,15 +71,18 @@ def bilinear(
     *,
     points: int | Sequence[int] = 25,
     span: grids.Span | Sequence[grids.Span] = (0, 1),
+    tolerance: float | None = None,
+    **run: Unpack[RunOptions],
 ) -> xr.Dataset:
     """The loss at β[α·a + (1 − α)·b] + (1 − β)[α·c + (1 − α)·d] (Im, Tao and Branson, 2016)."""
     alphas, betas = grids.axes(span, points)
     anchors = anchors_of(objective, (a, b, c, d), "abcd")
     alpha, beta = grids.mesh(alphas, betas)
     mixtures = [beta * alpha, beta * (1 - alpha), (1 - beta) * alpha, (1 - beta) * (1 - alpha)]
-    result = _mixed(objective, anchors, mixtures, beta=betas, alpha=alphas)
-    result = with_anchors(result, objective, anchors, alpha=(1, 0, 1, 0), beta=(1, 1, 0, 0))
-    return labelled(result, "bilinear", objective, anchors, {"points": points, "span": span})
+    corners = {"alpha": (1, 0, 1, 0), "beta": (1, 1, 0, 0)}
+    options = {"points": points, "span": span, "tolerance": tolerance}
+    section = Section("bilinear", anchors, corners, {"beta": betas, "alpha": alphas}, options)
+    return _mixed(objective, section, mixtures, run)
 
 
 def barycentric(
@@ -81,6 +93,8 @@ def barycentric(
     *,
     points: int | Sequence[int] = 25,
     span: grids.Span | Sequence[grids.Span] = (0, 1),
+    tolerance: float | None = None,
+    **run: Unpack[RunOptions],
 ) -> xr.Dataset:
     """The loss at origin + α[β(a − origin) + (1 − β)(b − origin)] (Im, Tao and Branson, 2016).
 
@@ -90,13 +104,20 @@ def barycentric(
     anchors = anchors_of(objective, (origin, a, b), ("origin", "a", "b"))
     alpha, beta = grids.mesh(alphas, betas)
     mixtures = [1 - alpha, alpha * beta, alpha * (1 - beta)]
-    result = _mixed(objective, anchors, mixtures, beta=betas, alpha=alphas)
-    result = with_anchors(result, objective, anchors, alpha=(0, 1, 1), beta=(0.5, 1, 0))
-    return labelled(result, "barycentric", objective, anchors, {"points": points, "span": span})
+    corners = {"alpha": (0, 1, 1), "beta": (0.5, 1, 0)}
+    options = {"points": points, "span": span, "tolerance": tolerance}
+    section = Section("barycentric", anchors, corners, {"beta": betas, "alpha": alphas}, options)
+    return _mixed(objective, section, mixtures, run)
 
 
 def _mixed(
-    objective: Objective, anchors: Mapping[str, Point], mixtures: Sequence[Array], **axes: Array
+    objective: Objective, section: Section, mixtures: Sequence[Array], run: RunOptions
 ) -> xr.Dataset:
-    subspace = Subspace.through(list(anchors.values()))
-    return sample(objective, subspace, np.column_stack(mixtures), "Plane").dataset(**axes)
+    check_tolerance(section.options["tolerance"])
+
+    def work(objective: Objective) -> xr.Dataset:
+        return section.measure(
+            objective, Subspace.through(list(section.anchors.values())), mixtures
+        )
+
+    return run_job(objective, section.kind, section.anchors, section.options, work, **run)

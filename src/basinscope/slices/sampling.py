@@ -1,54 +1,32 @@
 """Evaluating many points. Every slice comes through here."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from basinscope.core.measurement import Array, Measurement, named_scalars
+from basinscope.core.checks import positive_number
+from basinscope.core.fingerprints import fingerprint
+from basinscope.core.measurement import Array
 from basinscope.core.objective import Objective
-from basinscope.core.weights import Point, Weights, distinct_names
+from basinscope.core.weights import Point
 from basinscope.progress import task
+from basinscope.slices.adaptive import Cells, Sampler
+from basinscope.slices.anchors import anchors_of, with_anchors  # noqa: F401
+from basinscope.slices.jobs import current_job
+from basinscope.slices.samples import Samples, unpacked
 from basinscope.slices.subspaces import Subspace
+from basinscope.slices.walking import Walker
+
+# What an adaptive slice usually evaluates, for the progress bar and for weighing set-up costs.
+ADAPTIVE_SHARE = 0.2
 
 
-@dataclass
-class Samples:
-    """Measurements at a sequence of points."""
-
-    keep_units: bool = False  # Each example's loss at each point, for paired errors.
-    scalars: dict[str, list[float]] = field(default_factory=dict)
-    units: dict[str, list[Array]] = field(default_factory=dict)
-    shares: dict[str, Array] = field(default_factory=dict)
-
-    def add(self, measurements: Mapping[str, Measurement]) -> None:
-        for name, value in named_scalars(measurements).items():
-            self.scalars.setdefault(name, []).append(value)
-        for prefix, measurement in measurements.items() if self.keep_units else ():
-            self.units.setdefault(prefix, []).append(measurement.values)
-            self.shares[prefix] = measurement.shares
-
-    def dataset(self, **coordinates: Array) -> xr.Dataset:
-        """The scalars on a grid whose last axis varied fastest."""
-        shape = [len(values) for values in coordinates.values()]
-        variables = {
-            name: (tuple(coordinates), np.reshape(values, shape))
-            for name, values in self.scalars.items()
-            if len(values) == len(self.scalars["loss"])
-        }
-        return xr.Dataset(variables, coordinates)
-
-
-def _measure_each(
-    objective: Objective, points: Iterable[Point | None], total: int, what: str, keep_units: bool
-) -> Samples:
-    samples = Samples(keep_units)
-    with task(what, total) as advance:
-        for point in points:
-            samples.add(objective.measure(point))
-            advance()
-    return samples
+def check_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None:
+        positive_number("tolerance", tolerance)
 
 
 def sample_points(
@@ -60,7 +38,17 @@ def sample_points(
     keep_units: bool = False,
 ) -> Samples:
     """Measure at whole points, which may be made one at a time."""
-    return _measure_each(objective, points, total, what, keep_units)
+    samples, job = Samples(total, keep_units=keep_units), current_job()
+    with task(what, total) as advance:
+        for index, point in enumerate(points):
+            if job.journal is None:
+                samples.put(index, objective.measure(point))
+            else:
+                key = _key(objective, keep_units, point.values())
+                record = job.remember(key, lambda p=point: samples.packed(objective.measure(p)))  # type: ignore[misc]
+                samples.put(index, unpacked(record))
+            advance()
+    return samples
 
 
 def sample(
@@ -70,47 +58,54 @@ def sample(
     what: str,
     *,
     keep_units: bool = False,
+    axes: Mapping[str, Array] | None = None,
+    tolerance: float | None = None,
+    first: Iterable[int] = (),
+    partial: Callable[[xr.Dataset], xr.Dataset] | None = None,
 ) -> Samples:
-    """Measure at each row of `coefficients`, writing only the tensors that move."""
+    """Measure at each row of `coefficients`, or with `tolerance` at those that are needed.
 
-    def moves() -> Iterable[None]:
-        objective.replica.load(subspace.base)
-        for row in coefficients:
-            subspace.write(objective.replica.tensors, row.tolist())
-            yield None
+    The rows are the cells of a grid on `axes`, and those in `first` are always evaluated.
+    `partial` labels an unfinished grid, which a job then shows in its output.
+    """
+    samples, job = Samples(len(coefficients), keep_units=keep_units), current_job()
+    total = expected_points(len(coefficients), tolerance)
+    walker = Walker(objective, subspace, total)
+    stored = job.journal and _key(objective, keep_units, subspace.contents())
 
-    return _measure_each(objective, moves(), len(coefficients), what, keep_units)
+    def key(cell: int) -> str:
+        return f"{stored} {coefficients[cell].tolist()}"
 
+    def evaluate(cells: Cells) -> None:
+        for cell in cells if job.journal else ():
+            if job.journal and key(cell) in job.journal.entries:
+                samples.put(cell, unpacked(job.journal.entries[key(cell)]))
+                advance()
+        missing = cells[~samples.evaluated[cells]]
+        for index, measurements in walker.measure(coefficients[missing]) if len(missing) else ():
+            if job.journal:
+                job.journal.put(key(missing[index]), samples.packed(measurements))
+            samples.put(missing[index], measurements)
+            advance()
+            job.preview()
 
-def anchors_of(
-    objective: Objective, weights: Sequence[Weights], defaults: Iterable[str]
-) -> dict[str, Point]:
-    """Named points, each checked against the model; the loss at the first must be finite."""
-    points = dict(
-        zip(distinct_names(weights, defaults), map(objective.point, weights), strict=True)
-    )
-    name, start = next(iter(points.items()))
-    objective.require_finite(start, name)
-    return points
+    def view(_: None) -> xr.Dataset | None:
+        return partial(samples.dataset(**axes)) if partial and axes else None
 
-
-def with_anchors(
-    result: xr.Dataset,
-    objective: Objective,
-    anchors: Mapping[str, Point],
-    **positions: Sequence[float],
-) -> xr.Dataset:
-    """`result` with each anchor's position and loss, measured unless the grid has it."""
-    losses = []
-    for index, point in enumerate(anchors.values()):
-        place = {dim: values[index] for dim, values in positions.items()}
-        if all(value in result[dim].values for dim, value in place.items()):
-            losses.append(float(result["loss"].sel(place)))
+    with task(what, total) as advance, job.showing(view) if partial else nullcontext():
+        if tolerance is None or axes is None:
+            evaluate(np.arange(len(coefficients)))
         else:
-            losses.append(objective.variant(held_out=False).measure(point)[""].loss)
-    placed = {f"anchor_{dim}": ("anchor", np.array(at, float)) for dim, at in positions.items()}
-    return (
-        result.assign_coords(anchor=list(anchors))
-        .assign(placed)
-        .assign(anchor_loss=("anchor", losses))
+            Sampler(list(axes.values()), tolerance, objective.seed).run(samples, evaluate, first)
+    return samples
+
+
+def expected_points(cells: int, tolerance: float | None) -> int:
+    return cells if tolerance is None else min(cells, max(round(ADAPTIVE_SHARE * cells), 200))
+
+
+def _key(objective: Objective, keep_units: bool, weights: Iterable[Any]) -> str:
+    held_out = objective.held_out.fingerprint if objective.held_out else ""
+    return fingerprint(
+        [objective.data.fingerprint, held_out, objective.batchnorm, keep_units, *weights]
     )

@@ -59,6 +59,11 @@ class Subspace:
                 least = torch.stack(list(terms)).amin(0).nan_to_num().clamp(min=0)
                 target.clamp_(min=VARIANCE_FLOOR * least)
 
+    def contents(self) -> list[Tensor]:
+        """Every tensor on which a point depends."""
+        fixed = [tensor for name, tensor in self.base.items() if name not in self.terms]
+        return [*fixed, *(tensor for terms in self.terms.values() for tensor in terms)]
+
     def at(self, coefficients: Sequence[float]) -> Point:
         moving = {name: torch.empty_like(self.base[name]) for name in self.terms}
         self.write(moving, [float(coefficient) for coefficient in coefficients])

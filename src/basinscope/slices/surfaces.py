@@ -3,15 +3,16 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from pathlib import Path
+from typing import TypeAlias, Unpack
 
 import numpy as np
 import xarray as xr
 from torch import Tensor
 
 from basinscope.core.checks import whole_number
+from basinscope.core.fingerprints import fingerprint
 from basinscope.core.objective import Objective
-from basinscope.core.results import labelled
 from basinscope.core.weights import Point, Weights
 from basinscope.curvature.extremes import eigenpairs
 from basinscope.curvature.maps import eigenvalue_map
@@ -21,11 +22,19 @@ from basinscope.formats.atomic import PathLike
 from basinscope.formats.directions import read_directions, write_directions
 from basinscope.linalg.lanczos import Goal
 from basinscope.slices import grids
+from basinscope.slices.anchors import anchors_of
 from basinscope.slices.directions import NORMALISATIONS, random_directions
-from basinscope.slices.sampling import anchors_of, sample, with_anchors
+from basinscope.slices.jobs import RunOptions, current_job, run_job
+from basinscope.slices.sampling import check_tolerance
+from basinscope.slices.sections import Section
 from basinscope.slices.subspaces import Subspace
 
 Directions: TypeAlias = str | PathLike | Sequence[Mapping[str, Tensor]]
+
+_ZERO_DIRECTIONS = (
+    "Both directions are zero, so the surface is flat. If the weights are zero too, "
+    'use directions="none".'
+)
 
 
 def surface(
@@ -38,6 +47,8 @@ def surface(
     seed: int = 0,
     eigenvalues: bool = False,
     save_directions: PathLike | None = None,
+    tolerance: float | None = None,
+    **run: Unpack[RunOptions],
 ) -> xr.Dataset:
     """The loss at weights + x·d₁ + y·d₂.
 
@@ -48,48 +59,67 @@ def surface(
     """
     x, y = grids.axes(span, points)
     whole_number("seed", seed, least=0)
+    check_tolerance(tolerance)
     anchors = anchors_of(objective, [weights], ["model"])
     (origin,) = anchors.values()
-    name, pair = _directions(objective, origin, directions, seed)
-    if save_directions is not None:
-        write_directions(pair, objective.model, save_directions)
-    subspace = Subspace.around(origin, pair)
-    if not subspace.terms:
-        message = "Both directions are zero, so the surface is flat. If the weights are zero too, "
-        warnings.warn(message + 'use directions="none".', BasinscopeWarning, stacklevel=2)
-    cell_x, cell_y = grids.mesh(x, y)
-    cells = np.column_stack([np.ones_like(cell_x), cell_x, cell_y])
-    result = sample(objective, subspace, cells, "Surface").dataset(y=y, x=x)
-    result["evaluated"] = xr.ones_like(result["loss"], dtype=bool)
-    if eigenvalues:
+    given = None if _is_named(directions) else _given(objective, directions)
+    options = {
+        "directions": "given" if given else directions,
+        **(
+            {"directions_digest": fingerprint(t for d in given for t in d.values())}
+            if given
+            else {}
+        ),
+        "points": points,
+        "span": span,
+        "seed": seed,
+        "tolerance": tolerance,
+        "eigenvalues": eigenvalues,
+    }
+    known = xr.Dataset(attrs={"seed": seed})
+    section = Section("surface", anchors, {"x": [0], "y": [0]}, {"y": y, "x": x}, options, known)
+
+    def work(objective: Objective) -> xr.Dataset:
+        pair = given or _named(objective, origin, str(directions), seed)
+        if save_directions is not None:
+            write_directions(pair, objective.model, save_directions)
+        subspace = Subspace.around(origin, pair)
+        if not subspace.terms:
+            warnings.warn(_ZERO_DIRECTIONS, BasinscopeWarning, stacklevel=2)
+        cell_x, cell_y = grids.mesh(x, y)
+        result = section.measure(objective, subspace, [np.ones_like(cell_x), cell_x, cell_y])
+        if not eigenvalues:
+            return result
         ends = eigenvalue_map(
             objective, lambda c: subspace.at((1, x[c[1]], y[c[0]])), (len(y), len(x))
         )
-        result = result.assign({key: (("y", "x"), array) for key, array in ends._asdict().items()})
-    result = with_anchors(result, objective, anchors, x=[0], y=[0])
-    options = {"directions": name, "points": points, "span": span, "seed": seed}
-    return labelled(result, "surface", objective, anchors, options).assign_attrs(seed=seed)
+        return result.assign({key: (("y", "x"), array) for key, array in ends._asdict().items()})
+
+    return run_job(objective, "surface", anchors, options, work, **run)
 
 
-def _directions(
-    objective: Objective, origin: Point, directions: Directions, seed: int
-) -> tuple[str, Sequence[Point]]:
-    if isinstance(directions, str) and directions in NORMALISATIONS:
-        return directions, random_directions(objective.layout, origin, directions, seed)
-    if isinstance(directions, str) and directions == "hessian":
-        operator = hessian(objective, origin)
-        vectors = eigenpairs(operator, Goal(2), seed=seed).vectors
-        return directions, [operator.layout.unflatten(vector) for vector in vectors]
-    if isinstance(directions, str | os.PathLike) and os.fspath(directions).endswith(
-        (".h5", ".hdf5")
-    ):
+def _is_named(directions: Directions) -> bool:
+    return isinstance(directions, str) and directions in (*NORMALISATIONS, "hessian")
+
+
+def _named(objective: Objective, origin: Point, name: str, seed: int) -> Sequence[Point]:
+    if name != "hessian":
+        return random_directions(objective.layout, origin, name, seed)
+
+    def sharpest() -> Point:
+        return {"vectors": eigenpairs(hessian(objective, origin), Goal(2), seed=seed).vectors}
+
+    vectors = current_job().tensors("directions", sharpest)["vectors"].to(objective.device)
+    return [objective.layout.unflatten(vector) for vector in vectors]
+
+
+def _given(objective: Objective, directions: Directions) -> list[Point]:
+    if isinstance(directions, str | os.PathLike) and Path(directions).suffix in (".h5", ".hdf5"):
         directions = read_directions(directions, objective.model)
     if isinstance(directions, tuple | list) and len(directions) == 2:
         pair = [each for each in directions if isinstance(each, Mapping)]
         if len(pair) == 2:
-            return "given", [
-                objective.slots.fit(each, "A direction", partial=True) for each in pair
-            ]
+            return [objective.slots.fit(each, "A direction", partial=True) for each in pair]
     given = repr(directions) if isinstance(directions, str) else f"a {type(directions).__name__}"
     raise BasinscopeError(
         f"directions is {given}. Give one of {', '.join(map(repr, NORMALISATIONS))}, 'hessian', "

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -14,13 +14,14 @@ import xarray as xr
 from basinscope.core.fingerprints import fingerprint
 from basinscope.core.measurement import Array
 from basinscope.core.objective import Objective
-from basinscope.core.results import labelled
 from basinscope.core.weights import Point, Weights, distinct_names
 from basinscope.errors import BasinscopeError
 from basinscope.progress import track
 from basinscope.slices import grids
+from basinscope.slices.jobs import RunOptions, run_job
 from basinscope.slices.ordering import in_order
-from basinscope.slices.sampling import sample, sample_points
+from basinscope.slices.sampling import check_tolerance, sample_points
+from basinscope.slices.sections import Section
 from basinscope.slices.subspaces import Subspace
 
 _CHUNK_NUMBERS = 2**22
@@ -32,6 +33,8 @@ def trajectory(
     *,
     points: int | Sequence[int] = 25,
     margin: float = 0.2,
+    tolerance: float | None = None,
+    **run: Unpack[RunOptions],
 ) -> xr.Dataset:
     """The loss on the plane through the last checkpoint that lies closest to the others.
 
@@ -40,6 +43,7 @@ def trajectory(
     projection, so `checkpoint_loss` gives each one's true loss and `off_plane` its distance.
     """
     across, up = grids.counts(points)
+    check_tolerance(tolerance)
     ordered = in_order(checkpoints)
     if len(ordered) < 3:
         raise BasinscopeError(
@@ -55,24 +59,37 @@ def trajectory(
         offsets = np.memmap(file, flat.dtype, "w+", shape=(len(ordered), flat.size))
         digests = _write_offsets(objective, dict(zip(names, ordered, strict=True)), flat, offsets)
         directions, path, off_plane, explained = _principal_plane(offsets)
-    truth = sample_points(objective, map(objective.point, ordered), len(ordered), "Checkpoints")
     x = grids.covering(path[:, 0], across, margin)
     # A straight run has no extent of its own along y.
     heights = path[:, 1] if explained[1] > 1e-10 else np.ptp(x) * np.array([-0.1, 0.1])
     y = grids.covering(heights, up, margin)
-    cell_x, cell_y = grids.mesh(x, y)
-    subspace = Subspace.around(last, [_as_point(objective, row) for row in directions])
-    cells = np.column_stack([np.ones_like(cell_x), cell_x, cell_y])
-    result = sample(objective, subspace, cells, "Trajectory").dataset(y=y, x=x)
-    result = result.assign_coords(checkpoint=names, component=[1, 2]).assign(
-        path_x=("checkpoint", path[:, 0]),
-        path_y=("checkpoint", path[:, 1]),
-        off_plane=("checkpoint", off_plane),
-        explained_variance=("component", explained),
-        **{f"checkpoint_{name}": ("checkpoint", values) for name, values in truth.scalars.items()},
+    projection = xr.Dataset(
+        {
+            "path_x": ("checkpoint", path[:, 0]),
+            "path_y": ("checkpoint", path[:, 1]),
+            "off_plane": ("checkpoint", off_plane),
+            "explained_variance": ("component", explained),
+        },
+        {"checkpoint": names, "component": [1, 2]},
+        {"weights": json.dumps(digests)},
     )
-    result = labelled(result, "trajectory", objective, {}, {"points": points, "margin": margin})
-    return result.assign_attrs(weights=json.dumps(digests))
+    anchors = {names[-1]: last}
+    options = {"points": points, "margin": margin, "tolerance": tolerance}
+    section = Section(
+        "trajectory", anchors, {"x": [0], "y": [0]}, {"y": y, "x": x}, options, projection
+    )
+
+    def work(objective: Objective) -> xr.Dataset:
+        truth = sample_points(objective, map(objective.point, ordered), len(ordered), "Checkpoints")
+        subspace = Subspace.around(last, [_as_point(objective, row) for row in directions])
+        cell_x, cell_y = grids.mesh(x, y)
+        result = section.measure(objective, subspace, [np.ones_like(cell_x), cell_x, cell_y])
+        return result.drop_dims("anchor").assign(
+            {f"checkpoint_{name}": ("checkpoint", values) for name, values in truth.scalars.items()}
+        )
+
+    identity = options | {"the digest of the checkpoints": fingerprint(digests.values())}
+    return run_job(objective, "trajectory", anchors, identity, work, **run)
 
 
 def _write_offsets(

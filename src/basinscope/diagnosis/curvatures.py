@@ -1,0 +1,111 @@
+"""The parts of `inspect` that need the Hessian, on one set of kept graphs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import xarray as xr
+
+from basinscope.core.objective import Objective
+from basinscope.core.weights import Named
+from basinscope.curvature.densities import density_of
+from basinscope.curvature.extremes import describe, eigenpairs, eigenvalues_of
+from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
+from basinscope.curvature.preconditioners import Preconditioner
+from basinscope.curvature.traces import trace_of
+from basinscope.diagnosis.learning_rates import PLAIN_DESCENT, advice_for
+from basinscope.diagnosis.planning import Plan
+from basinscope.diagnosis.trees import Leaves
+from basinscope.findings.points import Advice
+from basinscope.findings.verdicts import Stationarity, default_threshold
+from basinscope.linalg.lanczos import Goal
+from basinscope.slices.descents import descent
+
+_STEPS_PER_PROBE = 30
+
+
+class CurvatureAtPoint:
+    """On a subset, the gradient descends and the Hessian curves down even at a true minimum of
+    all the data. So both directions are found on one subset and tested on an independent one.
+    """
+
+    def __init__(
+        self, objective: Objective, point: Named, plan: Plan, leaves: Leaves, matrix: MatrixOptions
+    ) -> None:
+        self._point, self._plan, self._leaves, self._matrix = point, plan, leaves, matrix
+        training = objective.variant(batchnorm="batch", held_out=False)
+        examples = plan.steps["extreme eigenvalues"].examples
+        self._here = training.variant(examples=examples)
+        self._elsewhere = training.variant(examples=examples, draw=1)
+
+    @cached_property
+    def _operator(self) -> Curvature:
+        return hessian(self._here, self._point, **self._matrix)
+
+    def stationarity(self, limits: Mapping[str, float]) -> Stationarity:
+        ratio = limits["saddle_ratio"]
+        ends = self._leaves.measure("eigenvalues", lambda: self._both_ends(ratio))
+        largest, smallest = (float(value) for value in ends["eigenvalue"][[0, -1]])
+
+        def line_search() -> xr.Dataset:
+            points, gradient = self._plan.allowed("line search"), self._operator.gradient
+            return descent(self._elsewhere, self._point, gradient, largest, points)
+
+        search = self._leaves.measure("descent", line_search)
+        loss, elsewhere = float(search["loss"][0]), ends.get("smallest_elsewhere")
+        standing = Stationarity(
+            loss=loss,
+            drop=float(search["drop"]),
+            largest=largest,
+            smallest=smallest,
+            smallest_error=float(ends["residual"][-1]),
+            threshold=default_threshold(loss),
+            smallest_elsewhere=None if elsewhere is None else float(elsewhere),
+        )
+        return replace(standing, **limits)
+
+    def advice(self, scaling: Preconditioner | None) -> Advice:
+        plain = self._leaves.results["eigenvalues"]
+        if scaling is None:
+            return advice_for(PLAIN_DESCENT, plain)
+        rule = scaling.rule
+        if not rule.adaptive:
+            roots = scaling.roots()
+            if all(roots.get(name) == 1 for name in self._here.layout.names):
+                return advice_for(rule, plain)
+
+        def scaled() -> xr.Dataset:
+            most = self._plan.allowed("optimizer's sharpness") if rule.adaptive else 20
+            return eigenvalues_of(
+                self._operator.preconditioned(scaling), Goal(tol=1e-2), max_products=most
+            )
+
+        title = f"Sharpness as {rule.name} sees it"
+        return advice_for(rule, self._leaves.measure("preconditioned", scaled, title))
+
+    def spread(self) -> None:
+        """How the curvature is spread over the layers, and over the spectrum."""
+        if products := self._plan.allowed("layers"):
+            self._leaves.measure(
+                "layers", lambda: trace_of(self._operator, products=products, by_layer=True)
+            )
+        if total := self._plan.allowed("density"):
+            probes = max(total // _STEPS_PER_PROBE, 2)
+            self._leaves.measure(
+                "density", lambda: density_of(self._operator, probes=probes, steps=total // probes)
+            )
+
+    def _both_ends(self, saddle_ratio: float) -> xr.Dataset:
+        # The lowest eigenvalue is wanted only to a quarter of the saddle limit.
+        tol = min(saddle_ratio / 2, 5e-3)
+        goal = Goal(1, "both" if self._operator.size > 1 else "largest", tol, floor=0.5)
+        most = self._plan.allowed("extreme eigenvalues")
+        pairs = eigenpairs(self._operator, goal, max_products=most)
+        result = describe(pairs, self._operator, goal)
+        is_subset = self._here.examples < self._plan.available
+        if is_subset and pairs.values[-1] < -saddle_ratio * abs(pairs.values).max():
+            self._operator.release()
+            lowest = pairs.vectors[-1:]
+            product = hessian(self._elsewhere, self._point, **self._matrix).apply(lowest)
+            result["smallest_elsewhere"] = float((product * lowest).sum())
+        return result
