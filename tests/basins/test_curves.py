@@ -7,7 +7,8 @@ from scipy.interpolate import RegularGridInterpolator
 from torch.nn.functional import cross_entropy
 
 import basinscope as bs
-from basinscope.basins.curves import mixtures, train_curve
+from basinscope.basins.curve_training import Trainer
+from basinscope.basins.curves import Curve, mixtures, train_curve
 from tests.basins.test_merging import DATA
 
 
@@ -55,6 +56,17 @@ def test_it_repeats_stops_on_time_and_never_sees_held_out_data(trained):
         first, second = (bs.connect(each, a, b, steps=5, points=3) for each in (objective, alone))
     assert first.loss.values == pytest.approx(second.loss.values, rel=1e-4)
     assert bs.connect(alone, a, b, steps=10**6, seconds=1e-9, points=3).sizes["step"] == 1
+
+
+def test_an_interrupted_call_does_not_train_again(trained, tmp_path, monkeypatch):
+    objective, a, b, _ = trained("plain")
+    expected = bs.connect(objective, a, b, steps=3, points=3)
+    with monkeypatch.context() as patch, pytest.raises(AttributeError):
+        patch.delattr(Curve, "measure")
+        bs.connect(objective, a, b, steps=3, points=3, out=tmp_path / "curve.nc")
+    monkeypatch.delattr(Trainer, "step")
+    bs.connect(objective, a, b, steps=3, points=3, out=tmp_path / "curve.nc")
+    assert bs.load(tmp_path / "curve.nc").loss.values == pytest.approx(expected.loss.values)
 
 
 def test_every_shared_case_bends_downhill(case):

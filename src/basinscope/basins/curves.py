@@ -1,10 +1,10 @@
 """Curves of low loss between two networks (Garipov et al., 2018)."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
+import torch
 import xarray as xr
 from scipy.stats import binom
 
@@ -19,9 +19,11 @@ from basinscope.core.weights import Named, Point, Weights
 from basinscope.errors import BasinscopeError
 from basinscope.progress import task
 from basinscope.slices import grids
+from basinscope.slices.anchors import anchors_of, with_anchors
 from basinscope.slices.barriers import path_dataset
+from basinscope.slices.jobs import RunOptions, current_job, run_job
 from basinscope.slices.planes import plane
-from basinscope.slices.sampling import anchors_of, sample, with_anchors
+from basinscope.slices.sampling import sample
 from basinscope.slices.subspaces import Subspace, distance
 
 CURVES = ("bezier", "chain")
@@ -37,8 +39,9 @@ def connect(
     bends: int = 1,
     steps: int = 500,
     seconds: float | None = None,
-    learning_rate: float = 0.1,
+    learning_rate: float = 0.05,
     points: int = 25,
+    **run: Unpack[RunOptions],
 ) -> xr.Dataset:
     """The loss along a curve from `a` to `b` that is trained to keep it low, and its barrier.
 
@@ -50,8 +53,14 @@ def connect(
     """
     grids.axis((0, 1), points)
     options: dict[str, Any] = {"curve": curve, "bends": bends, "steps": steps, "seconds": seconds}
-    trained = train_curve(objective, a, b, learning_rate=learning_rate, **options)
-    return trained.measure(points=points)
+    options["learning_rate"] = learning_rate
+    ends = anchors_of(objective, (a, b), "ab")
+    start, end = (Named(point, name) for name, point in ends.items())
+
+    def work(objective: Objective) -> xr.Dataset:
+        return train_curve(objective, start, end, **options).measure(points=points)
+
+    return run_job(objective, "connect", ends, options | {"points": points}, work, **run)
 
 
 def mixtures(curve: str, bends: int, t: Array) -> Array:
@@ -94,15 +103,18 @@ class Curve:
         result = with_anchors(result, objective, self.ends, t=(0, 1))
         return labelled(result, "connect", objective, self.ends, self.options | {"points": points})
 
-    def plane(self, *, points: int | Sequence[int] = 25, margin: float = 0.2) -> xr.Dataset:
-        """The loss on the plane that holds the curve, whose path is `curve_x` and `curve_y`."""
+    def plane(self, **options: Any) -> xr.Dataset:
+        """The loss on the plane that holds the curve, whose path is `curve_x` and `curve_y`.
+
+        The options are those of `plane`.
+        """
         if len(self.bends) > 1:
             raise BasinscopeError(
                 f"A curve with {len(self.bends)} bends does not lie in one plane. Use bends=1."
             )
         a, b = (Named(point, name) for name, point in self.ends.items())
         bend = Named(self.bends[0], "bend")
-        result = plane(self.objective, a, b, bend, points=points, margin=margin)
+        result = plane(self.objective, a, b, bend, **options)
         t = np.linspace(0, 1, 101)
         shares = self._mixtures(t)[:, [0, 2, 1]]
         path = {f"curve_{dim}": ("t", shares @ result[f"anchor_{dim}"].values) for dim in "xy"}
@@ -125,7 +137,7 @@ def train_curve(
     bends: int = 1,
     steps: int = 500,
     seconds: float | None = None,
-    learning_rate: float = 0.1,
+    learning_rate: float = 0.05,
 ) -> Curve:
     """The curve that `connect` measures, starting from the straight line."""
     options: dict[str, Any] = {
@@ -136,17 +148,34 @@ def train_curve(
         "learning_rate": positive_number("learning_rate", learning_rate),
     }
     ends = finite_points(objective, dict(anchors_of(objective, (a, b), "ab")))
-    line = Subspace.through(list(ends.values()))
     names = objective.layout.names
+    line = Subspace.through(list(ends.values()))
     inner = [line.at((1 - t, t)) for t in np.linspace(0, 1, bends + 2)[1:-1]]
-    inner = [point | {name: point[name].clone() for name in names} for point in inner]
-    start, end = ends.values()
-    trainer = Trainer(objective, [start, *inner, end], learning_rate)
-    losses = []
-    with task("Training the curve", steps) as advance:
-        for step, progress in enumerate(schedule(steps, seconds)):
-            # Golden-ratio steps cover the curve more evenly than random draws do.
-            t = np.array([(0.5 + step * _GOLDEN) % 1])
-            losses.append(trainer.step(mixtures(curve, bends, t)[0].tolist(), progress))
-            advance()
-    return Curve(refreshing(objective), ends, inner, losses, options)
+
+    def train() -> Point:
+        start, end = ends.values()
+        moving = [point | {name: point[name].clone() for name in names} for point in inner]
+        trainer = Trainer(objective, [start, *moving, end], learning_rate)
+        losses = []
+        with task("Training the curve", steps) as advance:
+            for step, progress in enumerate(schedule(steps, seconds)):
+                # Golden-ratio steps cover the curve more evenly than random draws do.
+                t = np.array([(0.5 + step * _GOLDEN) % 1])
+                losses.append(trainer.step(mixtures(curve, bends, t)[0].tolist(), progress))
+                advance()
+        found = {f"{n}/{name}": point[name] for n, point in enumerate(moving) for name in names}
+        return found | {"losses": torch.tensor(losses)}
+
+    found = current_job().tensors(_job_key(objective, ends, options), train)
+    inner = [
+        point | {name: found[f"{n}/{name}"].to(objective.device) for name in names}
+        for n, point in enumerate(inner)
+    ]
+    return Curve(refreshing(objective), ends, inner, found["losses"].tolist(), options)
+
+
+def _job_key(objective: Objective, ends: dict[str, Point], options: dict[str, Any]) -> str:
+    if current_job().journal is None:
+        return ""  # Nothing is stored, so the weights need not be hashed.
+    # The time left differs on a resume, which should find its curve all the same.
+    return f"curve {objective.provenance(ends)['weights']} {options | {'seconds': None}}"

@@ -28,8 +28,9 @@ from basinscope.core.objective import Objective
 from basinscope.core.results import labelled
 from basinscope.core.weights import Point, Weights
 from basinscope.slices import grids
+from basinscope.slices.anchors import anchors_of, with_anchors
 from basinscope.slices.barriers import path_dataset
-from basinscope.slices.sampling import anchors_of, sample_points, with_anchors
+from basinscope.slices.sampling import sample_points
 from basinscope.slices.subspaces import Subspace, distance
 
 _MOST_EXAMPLES = 4096
@@ -71,16 +72,16 @@ class _Target(NamedTuple):
 
 
 class _Moments(NamedTuple):
-    count: int
+    rows: int
     mean: Tensor
     deviation: Tensor
 
     def pooled(self, other: "_Moments") -> "_Moments":
-        share = other.count / (self.count + other.count)
+        share = other.rows / (self.rows + other.rows)
         within = torch.lerp(self.deviation.square(), other.deviation.square(), share)
         between = share * (1 - share) * (self.mean - other.mean).square()
         mean = torch.lerp(self.mean, other.mean, share)
-        return _Moments(self.count + other.count, mean, (within + between).sqrt())
+        return _Moments(self.rows + other.rows, mean, (within + between).sqrt())
 
 
 @dataclass(frozen=True)
