@@ -183,6 +183,14 @@ def test_a_wrong_rule_is_caught_on_real_inputs(monkeypatch):
     assert "changed the output" in aligned.result.fixed_reason.sel(fixed="a.bias[0]").item()
 
 
+def test_a_model_that_gives_only_its_loss_is_checked_by_its_logits():
+    model = llama()
+    objective = bs.Objective(model, None, [{"input_ids": TOKENS, "labels": TOKENS}])
+    result = bs.align(objective, None, networks.shuffle_llama(model)).result
+    assert result.distance_after == 0 and 0 < result.output_error < 1e-5
+    assert {name.split(".")[-2] for name in result.fixed.values} == {"q_proj", "k_proj"}
+
+
 def test_a_head_that_one_batch_uses_moves_with_its_trunk():
     def forward(net, x):
         hidden = net.trunk(x).tanh()
@@ -218,10 +226,17 @@ def test_a_frozen_base_stays_in_its_order():
     assert list(result.group.values) == ["b.weight[0]"] and result.distance_after == 0
 
 
+def pooled_channels_last():
+    layers = [nn.Conv2d(1, 4, 3), nn.PReLU(4), nn.Conv2d(4, 5, 3), nn.AdaptiveAvgPool2d(1)]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(5, 3))
+    return model.to(memory_format=torch.channels_last)
+
+
 @pytest.mark.parametrize(
     ("build", "inputs", "groups"),
     [
         (lambda: bs.models.lstm(40, width=0.03), TOKENS, 3),
+        (pooled_channels_last, IMAGES, 2),
         (lambda: transformer("bert"), TOKENS, 9),
         (lambda: transformer("gpt_neox"), TOKENS, 9),
         (lambda: nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), IMAGES[:, 0], 3),

@@ -41,7 +41,8 @@ def align(
     one_of("method", method, METHODS)
     names = distinct_names([reference, other], ["reference", "other"])
     points = finite_points(objective, dict(zip(names, (reference, other), strict=True)))
-    found = alignment_of(objective, *points.values(), method)
+    fixed, moving = points.values()
+    found = alignment_of(objective, fixed, moving, method)
     result = labelled(found.table(), "alignment", objective, points, {"method": method})
     return Explained(objective.state_dict(found.point), lambda: result)
 
@@ -67,19 +68,24 @@ class Alignment:
     distances: tuple[float, float]  # from the reference, before and after
 
     def table(self) -> xr.Dataset:
-        groups, fixed = self.symmetries.groups, self.symmetries.fixed
+        groups, fixed = self.symmetries.groups, dict[str, list[str]]()
+        for tensor, dim, reason in self.symmetries.fixed:
+            fixed.setdefault(f"{tensor}[{dim}]", []).append(reason)
         return xr.Dataset(
             {
                 "units": ("group", np.array([identity(g).numel() for g in groups], dtype=int)),
                 "moved": ("group", np.array([moved(g, self.orders) for g in groups], dtype=int)),
-                "fixed_reason": ("fixed", np.array([axis.reason for axis in fixed], dtype=str)),
+                "fixed_reason": (
+                    "fixed",
+                    np.array(["; ".join(why) for why in fixed.values()], dtype=str),
+                ),
                 "distance_before": self.distances[0],
                 "distance_after": self.distances[1],
                 "output_error": self.output_error,
             },
             coords={
                 "group": np.array([group.name for group in groups], dtype=str),
-                "fixed": np.array([f"{axis.tensor}[{axis.dim}]" for axis in fixed], dtype=str),
+                "fixed": np.array(list(fixed), dtype=str),
                 "unused": np.array(self.symmetries.unused, dtype=str),
             },
         )

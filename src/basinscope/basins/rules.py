@@ -8,7 +8,6 @@ from collections.abc import Callable
 from math import prod
 
 from basinscope.basins.axes import (
-    Axis,
     factorise,
     fix,
     fresh,
@@ -18,52 +17,40 @@ from basinscope.basins.axes import (
     split,
     unify,
 )
-from basinscope.core.graph import WRITE_THROUGH, Node, Value
+from basinscope.basins.flow import (
+    SPATIAL,
+    TABLE,
+    Axes,
+    Flow,
+    broadcast,
+    contract,
+    positional,
+    unknown,
+    with_axis,
+)
+from basinscope.core.graph import WRITE_THROUGH, Node
 from basinscope.core.graph_layers import COPIES, NORMS, PRODUCTS, RESHAPES
-
-Axes = list[Axis]
-
-# Reasons for an axis to be fixed that would surprise nobody.
-INPUT, OUTPUT, SPATIAL, TABLE = "meets the input", "is an output", "is spatial", "is looked up"
-
-
-class Flow:
-    """The axes of every value met so far."""
-
-    def __init__(self) -> None:
-        self.axes: dict[Value, Axes] = {}
-        self.uniform: set[Value] = set()
-        # Axes that an operation treats alike across all the rest, which it mixes. The order along
-        # one of them can depend only on the others in the same list.
-        self.apart: list[Axes] = []
-
-    def __getitem__(self, value: Value) -> Axes:
-        if value in self.uniform:  # each reader may take it in an order of its own
-            return [fresh(size) for size in value.shape]
-        if value not in self.axes:
-            reason = INPUT if value.from_data else "meets a constant"
-            self.axes[value] = [fresh(size, reason) for size in value.shape]
-        return self.axes[value]
-
-    def follow(self, node: Node) -> None:
-        if node.op in _VIEWS and node.inputs[0] in self.uniform:
-            self.uniform.update(node.outputs)
-            return
-        rule = _RULES.get(node.op, _elementwise if node.pointwise else _unknown)
-        empty = any(0 in value.shape for value in node.inputs) and node.op not in _TAKE_EMPTY
-        if empty or not node.outputs:
-            rule = _unknown
-        known = rule(self, node)
-        # Further outputs are by-products, such as a norm's statistics: fixed if anything reads one.
-        if any(value.users for value in node.outputs[len(known) :]):
-            known = _unknown(self, node)
-        self.axes.update(zip(node.outputs, known, strict=False))
-
 
 Rule = Callable[[Flow, Node], list[Axes]]
 _RULES: dict[str, Rule] = {}
 _VIEWS = COPIES | RESHAPES | {"expand", "select", "unbind", "slice"}
 _TAKE_EMPTY = NORMS | {"cat"}
+
+
+def follow(flow: Flow, node: Node) -> None:
+    """Apply the node's rule, and note the axes of its outputs."""
+    if node.op in _VIEWS and node.inputs[0] in flow.uniform:
+        flow.uniform.update(node.outputs)
+        return
+    rule = _RULES.get(node.op, _elementwise if node.pointwise else unknown)
+    empty = any(0 in value.shape for value in node.inputs) and node.op not in _TAKE_EMPTY
+    if empty or not node.outputs:
+        rule = unknown
+    known = rule(flow, node)
+    # Further outputs are by-products, such as a norm's statistics: fixed if anything reads one.
+    if any(value.users for value in node.outputs[len(known) :]):
+        known = unknown(flow, node)
+    flow.axes.update(zip(node.outputs, known, strict=False))
 
 
 def _rule(*ops: str) -> Callable[[Rule], Rule]:
@@ -74,46 +61,13 @@ def _rule(*ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _unknown(flow: Flow, node: Node) -> list[Axes]:
-    reason = f"reaches {node.op}, an operation with no known symmetry"
-    for value in node.inputs:
-        for axis in flow[value]:
-            fix(axis, reason)
-    return [[fresh(size, reason) for size in value.shape] for value in node.outputs]
-
-
-def _broadcast(operands: list[Axes], shape: tuple[int, ...]) -> Axes:
-    result = []
-    for dim in range(-len(shape), 0):
-        present = [axes[dim] for axes in operands if len(axes) >= -dim and axes[dim]]
-        for axis in present[1:]:
-            unify(present[0], axis)
-        result.append(present[0] if present else fresh(shape[dim]))
-    return result
-
-
-def _positional(node: Node, axes: Axes, dims: range | list[int], reason: str = "") -> Axes:
-    """The first output's axes, for an operation that cares about the order along `dims`."""
-    reason = reason or f"reaches {node.op}, which depends on position"
-    result = list(axes)
-    for dim in dims:
-        fix(axes[dim], reason)
-        result[dim] = fresh(node.outputs[0].shape[dim], reason)
-    return result
-
-
-def _contract(first: Axis, second: Axis) -> None:
-    unify(first, second)
-    mark_summed(first)
-
-
 # Not every elementwise operation carries the dispatcher's `pointwise` tag.
 @_rule(*COPIES, "copy", "expand", "where", "masked_fill", "fill", "zero", "_prelu_kernel")
 @_rule("relu", "gelu", "silu", "mish", "elu", "celu", "leaky_relu", "softplus", "threshold")
 @_rule("hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "log_sigmoid_forward")
 @_rule("floor_divide", "rsub", "_weight_norm_interface")
 def _elementwise(flow: Flow, node: Node) -> list[Axes]:
-    return [_broadcast([flow[value] for value in node.inputs], node.outputs[0].shape)]
+    return [broadcast([flow[value] for value in node.inputs], node.outputs[0].shape)]
 
 
 @_rule(WRITE_THROUGH)
@@ -132,13 +86,23 @@ def _uniform(flow: Flow, node: Node) -> list[Axes]:
 @_rule(*RESHAPES)
 def _reshape(flow: Flow, node: Node) -> list[Axes]:
     if prod(node.inputs[0].shape) != prod(node.outputs[0].shape):  # viewed as another type
-        return _unknown(flow, node)
+        return unknown(flow, node)
     rest = [factor for axis in flow[node.inputs[0]] for factor in axis]
     result = []
     for size in node.outputs[0].shape:
         axis, rest = factorise(rest, size)
         result.append(axis)
     return [result]
+
+
+@_rule("as_strided")
+def _restride(flow: Flow, node: Node) -> list[Axes]:
+    """Global pooling of a channels-last map relabels the strides of its axes of size 1."""
+    source, (size, stride) = node.inputs[0], (node.arguments[key] for key in ("size", "stride"))
+    pooled = source.producer and source.producer.op == "mean" and prod(size[2:]) == 1
+    if pooled and source.shape == tuple(size) and stride[1:2] == [1] and stride[0] == size[1]:
+        return [flow[source]]
+    return unknown(flow, node)
 
 
 @_rule("t", "transpose", "permute")
@@ -159,20 +123,14 @@ def _repeat(flow: Flow, node: Node) -> list[Axes]:
     return [[fresh(times) + axis for times, axis in zip(repeats, padded, strict=True)]]
 
 
-def _with(axes: Axes, dim: int, axis: Axis) -> Axes:
-    result = list(axes)
-    result[dim] = axis
-    return result
-
-
 @_rule("slice")
 def _slice(flow: Flow, node: Node) -> list[Axes]:
     axes, dim = flow[node.inputs[0]], node.arguments["dim"]
     wanted = slice(*(node.arguments[name] for name in ("start", "end", "step")))
     start, stop, step = wanted.indices(size_of(axes[dim]))
     if step != 1 or stop <= start:
-        return [_positional(node, axes, [dim])]
-    return [_with(axes, dim, split(split(axes[dim], stop)[0], start)[1])]
+        return [positional(node, axes, [dim])]
+    return [with_axis(axes, dim, split(split(axes[dim], stop)[0], start)[1])]
 
 
 @_rule("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
@@ -181,7 +139,7 @@ def _split(flow: Flow, node: Node) -> list[Axes]:
     rest, results = axes[dim], []
     for value in node.outputs:
         part, rest = split(rest, value.shape[dim])
-        results.append(_with(axes, dim, part))
+        results.append(with_axis(axes, dim, part))
     return results
 
 
@@ -197,20 +155,20 @@ def _gated(flow: Flow, node: Node) -> list[Axes]:
     axes, dim = flow[node.inputs[0]], node.arguments["dim"]
     values, gates = split(axes[dim], size_of(axes[dim]) // 2)
     unify(values, gates)
-    return [_with(axes, dim, values)]
+    return [with_axis(axes, dim, values)]
 
 
 @_rule("cat")
 def _concatenate(flow: Flow, node: Node) -> list[Axes]:
     dim = node.arguments["dim"]
     operands = [flow[value] for value in node.inputs if 0 not in value.shape]
-    others = _broadcast([_with(axes, dim, []) for axes in operands], node.outputs[0].shape)
-    return [_with(others, dim, join([axes[dim] for axes in operands])) if operands else others]
+    others = broadcast([with_axis(axes, dim, []) for axes in operands], node.outputs[0].shape)
+    return [with_axis(others, dim, join([axes[dim] for axes in operands])) if operands else others]
 
 
 @_rule("stack")
 def _stack(flow: Flow, node: Node) -> list[Axes]:
-    axes = _broadcast([flow[value] for value in node.inputs], node.inputs[0].shape)
+    axes = broadcast([flow[value] for value in node.inputs], node.inputs[0].shape)
     axes.insert(node.arguments["dim"] % (len(axes) + 1), fresh(len(node.inputs), "is a stack"))
     return [axes]
 
@@ -220,7 +178,7 @@ def _pad(flow: Flow, node: Node) -> list[Axes]:
     axes, pad = list(flow[node.inputs[0]]), node.arguments["pad"]
     for back, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), start=1):
         if min(before, after) < 0:
-            axes = _positional(node, axes, [-back])
+            axes = positional(node, axes, [-back])
         else:
             axes[-back] = join([fresh(before), axes[-back], fresh(after)])
     return [axes]
@@ -230,7 +188,7 @@ def _pad(flow: Flow, node: Node) -> list[Axes]:
 @_rule("linalg_vector_norm", "norm", "any", "all", "max", "min")
 def _reduce(flow: Flow, node: Node) -> list[Axes]:
     if len(node.inputs) > 1:
-        return _unknown(flow, node)
+        return unknown(flow, node)
     axes, dims = flow[node.inputs[0]], node.arguments.get("dim")
     dims = [dims] if isinstance(dims, int) else dims or range(len(axes))
     reduced = {dim % len(axes) for dim in dims} if axes else set()
@@ -246,7 +204,7 @@ def _reduce(flow: Flow, node: Node) -> list[Axes]:
 @_rule("_softmax", "_log_softmax", "_safe_softmax")
 def _softmax(flow: Flow, node: Node) -> list[Axes]:
     axes = flow[node.inputs[0]]
-    flow.apart.append(_with(axes, node.arguments["dim"], []) if axes else [])
+    flow.apart.append(with_axis(axes, node.arguments["dim"], []) if axes else [])
     return [axes]
 
 
@@ -255,13 +213,13 @@ def _ordered(flow: Flow, node: Node) -> list[Axes]:
     axes = flow[node.inputs[0]]
     dims = node.arguments.get("dims", node.arguments.get("dim", [-2, -1]))
     if not axes or dims == []:
-        return _unknown(flow, node)
-    return [_positional(node, axes, [dims] if isinstance(dims, int) else dims)]
+        return unknown(flow, node)
+    return [positional(node, axes, [dims] if isinstance(dims, int) else dims)]
 
 
 def _spatial(count: int) -> Rule:
     def rule(flow: Flow, node: Node) -> list[Axes]:
-        return [_positional(node, flow[node.inputs[0]], range(-count, 0), SPATIAL)]
+        return [positional(node, flow[node.inputs[0]], range(-count, 0), SPATIAL)]
 
     return rule
 
@@ -285,7 +243,7 @@ def _look_up(flow: Flow, node: Node) -> list[Axes]:
     picked = len(shape) - len(table) + len(dims)
     # Masks and indices that are not side by side lay the result out differently.
     if dims[-1] - dims[0] >= len(dims) or picked != max(map(len, indices)):
-        return _unknown(flow, node)
+        return unknown(flow, node)
     reason = TABLE if node.inputs[0].weight else "is indexed by position"
     for axis in [*table[dims[0] : dims[-1] + 1], *(axis for axes in indices for axis in axes)]:
         fix(axis, reason)
@@ -296,16 +254,20 @@ def _look_up(flow: Flow, node: Node) -> list[Axes]:
 @_rule(*PRODUCTS)
 def _product(flow: Flow, node: Node) -> list[Axes]:
     left, right = (flow[node.arguments[name]] for name in PRODUCTS[node.op])
-    _contract(left[-1], right[-2])
+    contract(left[-1], right[-2])
     flow.apart += [[*left[:-2], axis] for axis in (left[-2], left[-1], right[-1])]
     added = [flow[node.inputs[0]]] if len(node.inputs) == 3 else []
-    return [_broadcast([_with(left, -1, []), _with(right, -2, []), *added], node.outputs[0].shape)]
+    return [
+        broadcast(
+            [with_axis(left, -1, []), with_axis(right, -2, []), *added], node.outputs[0].shape
+        )
+    ]
 
 
 @_rule("mv", "dot")
 def _product_with_vector(flow: Flow, node: Node) -> list[Axes]:
     left, right = (flow[value] for value in node.inputs)
-    _contract(left[-1], right[0])
+    contract(left[-1], right[0])
     return [left[:-1]]
 
 
@@ -316,12 +278,12 @@ def _convolution(flow: Flow, node: Node) -> list[Axes]:
     kernel_groups, first = factorise(kernel[0], node.arguments["groups"])
     unify(groups, kernel_groups)
     read, written = (first, kernel[1]) if node.arguments["transposed"] else (kernel[1], first)
-    _contract(reads, read)
+    contract(reads, read)
     for axis in kernel[2:]:
         fix(axis, SPATIAL)
     for axes in bias:
         unify(axes[0], groups + written)
-    return [_positional(node, _with(image, 1, groups + written), range(2, len(image)), SPATIAL)]
+    return [positional(node, with_axis(image, 1, groups + written), range(2, len(image)), SPATIAL)]
 
 
 @_rule(*NORMS)
@@ -342,15 +304,15 @@ def _norm(flow: Flow, node: Node) -> list[Axes]:
 @_rule(*(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")))
 def _attention(flow: Flow, node: Node) -> list[Axes]:
     query, key, value, *mask = (flow[value] for value in node.inputs)
-    _contract(query[-1], key[-1])
-    _contract(key[-2], value[-2])
+    contract(query[-1], key[-1])
+    contract(key[-2], value[-2])
     unify(key[-3], value[-3])
     # With grouped queries, consecutive heads share one key and value.
     unify(factorise(query[-3], size_of(key[-3]))[0], key[-3])
-    _broadcast([query[:-3], key[:-3], value[:-3]], node.outputs[0].shape[:-3])
+    broadcast([query[:-3], key[:-3], value[:-3]], node.outputs[0].shape[:-3])
     flow.apart += [[*query[:-2], axis] for axis in (query[-1], value[-1])]
-    scores = _with(query, -1, key[-2])
-    _broadcast([scores, *mask], tuple(size_of(axis) for axis in scores))
+    scores = with_axis(query, -1, key[-2])
+    broadcast([scores, *mask], tuple(size_of(axis) for axis in scores))
     if node.arguments.get("is_causal"):
         fix(query[-2] + key[-2], "is masked by position")
-    return [_with(query, -1, value[-1])]
+    return [with_axis(query, -1, value[-1])]

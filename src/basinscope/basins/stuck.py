@@ -39,7 +39,7 @@ def stuck_branches(objective: Objective, weights: Weights = None) -> xr.Dataset:
     suspects = [index for index, names in enumerate(small) if len(names) > 2]
     ratios = np.full((len(branches), 2), np.nan)
     if suspects:
-        shrinking = {}
+        shrinking: dict[str, float] = {}
         for index in suspects:
             shrinking |= small[index] | _near_zero(trainable, _biases(branches[index]))
         ratios[suspects] = _ratios(training, point, shrinking, [list(small[i]) for i in suspects])

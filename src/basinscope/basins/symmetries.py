@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from basinscope.basins.axes import Axis, Joined, Units, fix, fresh, resolve, units_in
+from basinscope.basins.flow import INPUT, OUTPUT, SPATIAL, TABLE, Axes, Flow
 from basinscope.basins.permutations import Block, Cut, Group, Place
-from basinscope.basins.rules import INPUT, OUTPUT, SPATIAL, TABLE, Axes, Flow
+from basinscope.basins.rules import follow
 from basinscope.core.graph import Graph, Node
 from basinscope.core.graph_layers import layers_of
 
@@ -49,7 +50,7 @@ def derive(graphs: Sequence[Graph], *, frozen: Collection[str] = ()) -> Symmetri
         flow.axes.update({value: weights[name] for name, value in graph.weights.items()})
         for node in graph.nodes:
             if not _is_dropped_stack(node, graph):
-                flow.follow(node)
+                follow(flow, node)
         for value in graph.outputs:
             for axis in flow[value]:
                 fix(axis, OUTPUT)

@@ -1,10 +1,11 @@
 """The check, on real inputs, that reordered weights compute the same function."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from basinscope.basins.permutations import Block, Group, Orders, permute
 from basinscope.core.graph import tensors_in
@@ -52,8 +53,22 @@ class Check:
 
     @torch.no_grad()
     def _outputs(self, batch: Any) -> list[Tensor]:
-        with self.local.running():
-            return [tensor.clone() for tensor in tensors_in(self.local.forward(batch)[0])]
+        # A model that computes its own loss often returns logits too, which say far more.
+        logits: list[Any] = []
+
+        def note(_module: nn.Module, _inputs: Any, output: Any) -> None:
+            logits.append(getattr(output, "logits", None))
+
+        module = self.local.module
+        scripted = isinstance(module, torch.jit.ScriptModule)
+        with (
+            self.local.running(),
+            nullcontext() if scripted else module.register_forward_hook(note),
+        ):
+            outputs = tensors_in(self.local.forward(batch)[0])
+        if all(tensor.ndim < 2 for tensor in outputs):
+            outputs += tensors_in(logits)
+        return [tensor.clone() for tensor in outputs]
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:
