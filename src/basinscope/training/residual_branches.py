@@ -174,6 +174,8 @@ def _last_stage(value: Value, region: set[Value]) -> list[str]:
         raise _Uncontrolled
     if layer := layer_at(node):
         return _named(layer.weight, layer.bias)
+    if node.op == "_grouped_mm":  # all the experts of a mixture at once
+        return _named(stored(node.inputs[1]), None)
     if node.op in NORMS or _gain(node):
         return _named(_gain(node), stored(node.arguments.get("bias")))
     signals = [v for v in node.inputs if v.from_data and v.floating]

@@ -151,7 +151,7 @@ def _plan(model: nn.Module, chosen: list[Branch], exactly_zero: bool) -> dict[st
             left.append(branch.name)
     message = (
         f"No trainable tensor sets the size of {_listed(left)}: the branch ends in a norm without "
-        "a gain, in a computed or frozen weight, or in another shortcut."
+        "a gain, in a computed or frozen weight or gain, or in another shortcut."
     )
     if not plan:
         raise BasinscopeError(f"{message} Give it a trainable gain as its last step.")
@@ -165,8 +165,8 @@ def _warn_if_large(changes: dict[str, Scaled], scale: float) -> None:
     large = [name for name, c in changes.items() if c.after > enough * max(c.before, 1)]
     if large:
         warnings.warn(
-            f"After scaling, the output of {_listed(large)} is still not small. Does the branch "
-            "end in an activation that is not 0 at 0, such as a sigmoid?",
+            f"After scaling, the output of {_listed(large)} is still not small. Use a smaller "
+            "scale, unless the branch ends in an activation that is not 0 at 0, such as a sigmoid.",
             BasinscopeWarning,
             stacklevel=3,
         )
