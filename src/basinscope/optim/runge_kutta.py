@@ -159,7 +159,8 @@ class RungeKutta(Optimizer):
                     for state in before:
                         state.restore()
                     stages.evaluate(stage, closure)
-            before[1].restore()  # for modules that only a later stage called
+            if not given:
+                before[1].restore()  # for modules that only a later stage called
             final = after_first
         finally:
             self.stage = 0

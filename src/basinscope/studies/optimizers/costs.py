@@ -7,7 +7,7 @@ from basinscope.studies.optimizers.tasks import Task, perceptron_sizes, units
 # Milliseconds for the gradient of one 16×16 image: a·width + b·width².
 _CONVOLUTIONAL = {"nin": (1.9, 2.4), "vgg": (2.0, 10.0), "resnet": (0.11, 0.0)}
 _SECONDS_A_MULTIPLICATION = 1.7e-10
-_STEP_OVERHEAD = 4e-4
+_STEP_OVERHEAD = 1e-3
 
 
 def gradient_seconds(task: Task, examples: int) -> float:

@@ -1,6 +1,7 @@
 """Measurements at and between the ends of training runs, each stored as a run of its own."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -135,15 +136,18 @@ class Curvature(Run):
             return _missing("largest", "smallest", "gradient_norm").assign(resolved=False)
         objective = self.run.task.objective(batchnorm="batch", examples=self.examples)
         weights = self.run.weights(store)
-        found = bs.eigenvalues(
-            objective, weights, which=self.which, tol=self.tolerance, max_products=self.products
-        )
+        with warnings.catch_warnings():
+            # Running out of products is recorded in the result, and the verdict allows for it.
+            warnings.simplefilter("ignore", bs.BasinscopeWarning)
+            found = bs.eigenvalues(
+                objective, weights, which=self.which, tol=self.tolerance, max_products=self.products
+            )
         return xr.Dataset(
             {
                 "largest": float(found.eigenvalue[0]),
                 "smallest": float(found.eigenvalue[-1]) if self.which == "both" else math.nan,
                 "resolved": bool(found.converged),
-                "gradient_norm": float(descent(objective, weights).gradient_norm),
+                "gradient_norm": float(bs.hessian(objective, weights).gradient.norm()),
             }
         )
 
