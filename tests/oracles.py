@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -63,3 +64,8 @@ def mixed(states, coefficients):
         else value
         for name, value in states[0].items()
     }
+
+
+def near(expected, rel=1e-5):
+    """`pytest.approx` for a number or a tensor of one."""
+    return pytest.approx(float(expected), rel=rel)

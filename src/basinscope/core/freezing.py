@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from basinscope.core import nested
 from basinscope.core.batches import Frozen, count, even_sizes, rebatched, store
@@ -89,7 +89,7 @@ def _source(data: Any, name: str, examples: int | None, seed: int, size: int) ->
     if _is_arrays(data):
         return _from_arrays(data, name, examples, seed, size)
     if isinstance(data, IterableDataset):
-        return DataLoader(data, batch_size=size)
+        return _from_stream(data, size)
     if isinstance(data, Dataset) or _is_table(data):
         order = _choose(len(data), examples, seed)  # type: ignore[arg-type]
         return DataLoader(data, batch_size=size, sampler=order.tolist())
@@ -145,6 +145,23 @@ def _from_arrays(data: Any, name: str, examples: int | None, seed: int, size: in
             ),
             data,
         )
+
+
+def _from_stream(data: IterableDataset[Any], size: int) -> Iterator[Any]:
+    """Such a data set yields examples, or batches if its inputs and targets agree on rows.
+
+    The two look alike for sequences, whose targets are as long as their inputs. So only inputs
+    with more axes than their targets are taken for batches.
+    """
+    items = iter(data)
+    head = list(islice(items, 1))
+    axes = [getattr(leaf, "ndim", 0) for leaf in nested.leaves(head)]
+    if head and (nested.rows(head[0]) or 0) > 1 and axes[0] > axes[-1] >= 1:
+        yield from chain(head, items)
+        return
+    items = chain(head, items)
+    while examples := list(islice(items, size)):
+        yield default_collate(examples)
 
 
 def _from_loader(loader: DataLoader[Any], examples: int | None, seed: int) -> Iterable[Any]:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -90,7 +90,7 @@ class Slots:
 
     def fit(self, state: Mapping[str, Any], label: str, *, partial: bool = False) -> Point:
         """`state` under the model's names, device and precision. Some names may be absent."""
-        given = self._renamed({k: v for k, v in state.items() if isinstance(v, Tensor)})
+        given = self._renamed({k: v for k, v in state.items() if isinstance(v, Tensor)}, label)
         point: Point = {}
         problems = []
         for name, value in given.items():
@@ -129,7 +129,7 @@ class Slots:
                 stacklevel=2,
             )
 
-    def _renamed(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _renamed(self, state: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
         """Take off or put on the prefix of a wrapper, whichever matches the most names."""
         state = {str(name).replace("_orig_mod.", ""): value for name, value in state.items()}
         if state.keys() <= self.first_name.keys():
@@ -139,7 +139,20 @@ class Slots:
             for strip in (*_shared_prefixes(state), *_WRAPPERS)
             for add in _shared_prefixes(self.first_name)
         )
+        copies = _copies_within(state, self.first_name)
+        if len(copies) > 1:
+            raise BasinscopeError(
+                f"{label} holds several sets of weights: {', '.join(map(repr, copies))}. Pick one "
+                f"with load_weights(path, key={copies[0]!r}), or --key on the command line."
+            )
         return max(readings, key=lambda reading: len(reading.keys() & self.first_name.keys()))
+
+
+def _copies_within(state: Collection[str], names: Collection[str]) -> list[str]:
+    """The prefixes under each of which `state` has all of `names`."""
+    ending = f".{next(iter(names))}"
+    prefixes = [name.removesuffix(ending) for name in state if name.endswith(ending)]
+    return [prefix for prefix in prefixes if all(f"{prefix}.{name}" in state for name in names)]
 
 
 def _shared_prefixes(names: Iterable[str]) -> list[str]:

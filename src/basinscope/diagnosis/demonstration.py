@@ -23,6 +23,7 @@ from basinscope.training.loop import initialise, train
 
 EPOCHS = 20
 BATCH_SIZE = 64
+PLANE_POINTS = 41
 
 
 def network() -> nn.Module:
@@ -35,8 +36,7 @@ def network() -> nn.Module:
 
 def objective() -> Objective:
     """The demo's objective, which also serves as a SPEC for its checkpoints."""
-    data, held_out = datasets.load("digits"), datasets.load("digits", "test")
-    return Objective(initialise(network, seed=0), cross_entropy, data, held_out=held_out)
+    return Objective(initialise(network, seed=0), cross_entropy, datasets.load("digits"))
 
 
 def demonstrate(out: Path) -> xr.DataTree:
@@ -44,11 +44,11 @@ def demonstrate(out: Path) -> xr.DataTree:
     function = objective()
     data = datasets.load("digits")
     sgd, adam = (_train(function.model, name, data, out) for name in ("sgd", "adam"))
-    compared = compare(function, sgd, adam, budget=25)
-    inspected = inspect(function, adam, budget=20)
+    compared = compare(function, sgd, adam, budget=40, examples=function.examples)
+    inspected = inspect(function, adam, budget=30, examples=function.examples)
     start = Named(function.point(), "initial point")
     both = plane(
-        function.variant(examples=512, held_out=False),
+        function,
         start,
         sgd,
         adam,

@@ -25,10 +25,11 @@ def in_order(checkpoints: Iterable[Weights] | str | os.PathLike[str]) -> list[We
     ordered = list(checkpoints)
     paths = {index: path for index, each in enumerate(ordered) if (path := weights_path(each))}
     texts = [str(path) for path in paths.values()]
+    is_listing = len(paths) == len(ordered) and len({path.parent for path in paths.values()}) == 1
     if (
-        len(paths) == len(ordered)
+        is_listing
         and texts == sorted(texts)
-        and len({p.parent for p in paths.values()}) == 1
+        and any(_NUMBER.search(p.name) for p in paths.values())
     ):
         return [ordered[i] for i in sorted(paths, key=lambda index: _place_in_run(paths[index]))]
     patterns = {index: _NUMBER.sub("0", str(path)) for index, path in paths.items()}
