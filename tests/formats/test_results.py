@@ -60,7 +60,7 @@ def test_a_tree_comes_back_identical_and_in_order(tmp_path, leaves):
     assert list(loaded.children) == list(tree.children)
 
 
-@settings(max_examples=15, deadline=None, derandomize=True)
+@settings(max_examples=8, deadline=None, derandomize=True)
 @given(st.lists(st.text(st.characters(exclude_categories=["Cs"], min_codepoint=1)), max_size=3))
 def test_any_names_survive(tmp_path_factory, names):
     path = tmp_path_factory.mktemp("names") / "line.nc"

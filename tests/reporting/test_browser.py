@@ -46,6 +46,7 @@ def visit(tmp_path_factory):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
         seen = Visit(browser.new_page(viewport={"width": 900, "height": 700}), [], [])
+        seen.page.set_default_timeout(180_000)  # software WebGL is slow on a busy machine
         seen.page.on("pageerror", lambda error: seen.errors.append(error))
         seen.page.on("console", lambda log: log.type == "error" and seen.errors.append(log.text))
         seen.page.on("request", lambda request: seen.requests.append(request.url))

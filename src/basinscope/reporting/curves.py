@@ -1,6 +1,7 @@
 """Losses along one axis: lines, trained curves, basin profiles and line searches."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,7 +12,7 @@ from basinscope.core.results import options_of
 from basinscope.findings.words import number, with_error
 from basinscope.reporting import style
 from basinscope.reporting.marks import edges, mark_points, note
-from basinscope.reporting.panel import Z_95, Panel, loss_sentence, names, scalar
+from basinscope.reporting.panel import Z_95, Panel, loss_sentence, measured, names, scalar
 
 _SETS = (("", "data", style.BLUE), ("held_out_", "held out", style.ORANGE))
 
@@ -31,7 +32,7 @@ def profile_panels(result: xr.Dataset) -> list[Panel]:
     rise = float(options_of(result).get("rise", np.nan))
 
     def show_rise(axes: Axes) -> None:
-        level = _loss_at(result, 0) + rise
+        level = _loss_at(result["loss"], 0) + rise
         if np.isfinite(level):
             axes.axhline(level, color=style.MUTED, ls="--", lw=1, label=f"rise of {number(rise)}")
 
@@ -84,9 +85,12 @@ def curve_panel(
         top, bottom = style.dress(column[0, 0]), style.dress(column[-1, 0])
         _draw_losses(top, result, str(dim))
         decorate(top)
-        if f"anchor_{dim}" in result and "anchor_loss" in result:
-            places = result[f"anchor_{dim}"], result["anchor_loss"]
-            mark_points(top, *places, names(result), below=True)
+        if (places := result.get(f"anchor_{dim}")) is not None:
+            # An unfinished result has no losses of its anchors but those on its grid.
+            losses = result.get(
+                "anchor_loss", [_loss_at(result["loss"], at) for at in places.values]
+            )
+            mark_points(top, places, losses, names(result), below=True)
         style.legend(top, ncols=4)
         if has_accuracy:
             _draw_accuracies(bottom, result, str(dim))
@@ -110,18 +114,11 @@ def _path_panel(result: xr.Dataset, title: str, label: str) -> Panel:
     (dim,) = result["loss"].dims
     barrier = scalar(result, "barrier")
     peak = scalar(result, f"barrier_{dim}")
-    start, end = _loss_at(result, 0), _loss_at(result, 1)
 
-    def show_barrier(axes: Axes) -> None:
-        if not np.isfinite(start + end):
-            return
-        along = np.linspace(0, 1, 101)  # a straight chord bends on a logarithmic scale
-        chord = start + along * (end - start)
-        axes.plot(along, chord, color=style.MUTED, ls="--", lw=1, label="chord")
-        if 0 < barrier < np.inf and np.isfinite(peak):
-            foot = start + peak * (end - start)
-            ends = style.finite([foot, foot + barrier])
-            axes.plot([peak, peak], ends, color=style.INK, lw=1.2, marker="_", label="barrier")
+    def show_barriers(axes: Axes) -> None:
+        for prefix, _, colour in _SETS:
+            if f"{prefix}loss" in result:
+                _draw_barrier(axes, result, prefix, colour)
 
     def clause() -> str:
         if not np.isfinite(barrier):
@@ -138,17 +135,34 @@ def _path_panel(result: xr.Dataset, title: str, label: str) -> Panel:
             text += f"; on held-out data the barrier is {height}"
         return text
 
-    return curve_panel(result, title, label, clause, show_barrier)
+    return curve_panel(result, title, label, clause, show_barriers)
 
 
-def _loss_at(result: xr.Dataset, position: float) -> float:
-    loss = result["loss"]
+def _draw_barrier(axes: Axes, result: xr.Dataset, prefix: str, colour: str) -> None:
+    loss = result[f"{prefix}loss"]
+    start, end = _loss_at(loss, 0), _loss_at(loss, 1)
+    if not np.isfinite(start + end):
+        return
+    hidden = "_" * bool(prefix)  # one entry in the legend serves both sets
+    along = np.linspace(0, 1, 101)  # a straight chord bends on a logarithmic scale
+    chord = start + along * (end - start)
+    axes.plot(along, chord, color=colour, ls="--", lw=1, label=f"{hidden}chord")
+    height = scalar(result, f"{prefix}barrier")
+    peak = scalar(result, f"{prefix}barrier_{loss.dims[0]}")
+    if 0 < height < np.inf and np.isfinite(peak):
+        foot = start + peak * (end - start)
+        ends = style.finite([foot, foot + height])
+        axes.plot([peak, peak], ends, color=style.INK, lw=1.2, marker="_", label=f"{hidden}barrier")
+
+
+def _loss_at(loss: xr.DataArray, position: float) -> float:
     there = style.finite(loss)[np.isclose(loss[loss.dims[0]], position, atol=1e-12)]
     return float(there[0]) if there.size else np.nan
 
 
 def _draw_losses(axes: Axes, result: xr.Dataset, dim: str) -> None:
-    x = result[dim].values.astype(float)
+    x, done = result[dim].values.astype(float), measured(result).values
+    dots: Any = {"marker": "o", "markevery": done, "ms": 3 * (done.sum() <= 101)}
     drawn = []
     for prefix, label, colour in _SETS:
         if f"{prefix}loss" not in result:
@@ -156,10 +170,10 @@ def _draw_losses(axes: Axes, result: xr.Dataset, dim: str) -> None:
         loss = style.finite(result[f"{prefix}loss"])
         drawn.append(loss)
         label = label if "held_out_loss" in result else ""
-        axes.plot(x, loss, color=colour, lw=1.8, marker="o", ms=3 * (len(x) <= 101), label=label)
+        axes.plot(x, loss, color=colour, lw=1.8, label=label, **dots)
         if f"{prefix}loss_se" in result:
             margin = Z_95 * style.finite(result[f"{prefix}loss_se"])
-            style.band(axes, x, loss - margin, loss + margin, colour)
+            style.band(axes, x[done], (loss - margin)[done], (loss + margin)[done], colour)
     if style.scale_for(axes, drawn):  # a band that reaches zero must not stretch the scale
         axes.set_ylim(np.nanmin(drawn) / 1.5, np.nanmax(drawn) * 1.5)
     borders = edges(x)

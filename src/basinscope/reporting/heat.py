@@ -80,4 +80,6 @@ def add_colour_bar(axes: Axes, colours: ScalarMappable, heights: Heights, label:
     bar.set_ticks(positions, labels=labels)
     bar.set_label(f"{label}, log scale" if heights.logarithmic else label, color=style.INK, size=11)
     bar.ax.tick_params(color=style.MUTED, labelcolor=style.INK, labelsize=10)
+    if bar.solids is not None:
+        bar.solids.set_edgecolor("face")
     bar.ax.spines[:].set_visible(False)

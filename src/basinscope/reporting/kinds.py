@@ -1,17 +1,18 @@
 """Which panels each kind of result gets."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 import xarray as xr
 
-from basinscope.core.results import KIND
+from basinscope.core.results import KIND, options_of
 from basinscope.errors import BasinscopeError
 from basinscope.formats.results import Result
 from basinscope.reporting import (
     curves,
+    extremes,
     histories,
     layers,
     maps,
@@ -20,8 +21,7 @@ from basinscope.reporting import (
     scalars,
     spectra,
 )
-from basinscope.reporting.panel import Panel
-from basinscope.reporting.style import shortened
+from basinscope.reporting.panel import Panel, subject_of
 
 
 class Kind(NamedTuple):
@@ -46,7 +46,7 @@ KINDS = {
     "trajectory": Kind(maps.trajectory_panels, "path_x", (1,)),
     "functional_distance": Kind(scalars.distance_panels, "distance", (0,)),
     "barrier_matrix": Kind(matrices.barrier_matrix_panels, "barrier", (2,)),
-    "eigenvalues": Kind(spectra.eigenvalues_panels, "eigenvalue", (1,)),
+    "eigenvalues": Kind(extremes.eigenvalues_panels, "eigenvalue", (1,)),
     "spectrum": Kind(spectra.spectrum_panels, "eigenvalue", (1,)),
     "density": Kind(spectra.density_panels, "density", (1,)),
     "trace": Kind(scalars.trace_panels, "trace", (0,)),
@@ -70,13 +70,28 @@ def datasets_in(result: Result) -> Iterator[tuple[str, xr.Dataset]]:
 
 def panels_of(result: Result) -> list[Panel]:
     """The panels of a result, or of all in a tree. Kinds that we do not know have none."""
-    return [panel for _, dataset in datasets_in(result) for panel in _panels(dataset)]
+    panels: list[Panel] = []
+    for shared, group in groupby((data for _, data in datasets_in(result)), _shared_axis):
+        datasets = list(group)
+        if shared and len(datasets) > 1:
+            panels.append(replace(extremes.sharpness_panel(datasets), subject=_sample(datasets[0])))
+        else:
+            panels += [panel for dataset in datasets for panel in _panels(dataset)]
+    return panels
 
 
-def subject_of(result: xr.Dataset) -> str:
-    """The names of the weights that were measured."""
-    labels = [shortened(label, 40) for label in json.loads(result.attrs.get("weights", "{}"))]
-    return " · ".join(labels if len(labels) <= 4 else [labels[0], "…", labels[-1]])
+def _shared_axis(result: xr.Dataset) -> tuple[object, ...]:
+    """Neighbours in a tree that give the same sharpness of different weights share one panel."""
+    if result.attrs.get(KIND) != "eigenvalues" or not extremes.is_sharpness(result):
+        return ()
+    return tuple(result.attrs.get(name) for name in ("options", "title", "data", "batchnorm"))
+
+
+def _sample(result: xr.Dataset) -> str:
+    """Panels of one report may rest on different examples, which explains why they differ."""
+    if "examples" not in result.attrs or options_of(result).get("on") == "held_out":
+        return ""
+    return f"on {result.attrs['examples']:,} examples"
 
 
 def nothing_to_draw(result: Result) -> BasinscopeError:
@@ -100,5 +115,6 @@ def _panels(result: xr.Dataset) -> list[Panel]:
             f"Cannot draw this {name}: it needs values of {kind.variable!r} on "
             f"{kind.dimensions[-1]} dimensions. Give the result as it was measured."
         )
-    first, *others = (replace(panel, subject=subject_of(result)) for panel in kind.panels(result))
+    subject = ", ".join(filter(None, [subject_of(result), _sample(result)]))
+    first, *others = (replace(panel, subject=subject) for panel in kind.panels(result))
     return [replace(first, title=str(result.attrs.get("title", first.title))), *others]

@@ -5,8 +5,8 @@ import xarray as xr
 
 from basinscope.core.results import options_of
 from basinscope.findings.words import number, percent
+from basinscope.reporting.bars import Bar, Group, bars_panel, longest
 from basinscope.reporting.panel import Panel, names, table_along
-from basinscope.reporting.scalars import Bar, Group, bars_panel, largest_bars
 from basinscope.reporting.spectra import matrix_name
 
 _COLUMNS = {
@@ -26,9 +26,9 @@ def layers_panels(result: xr.Dataset) -> list[Panel]:
     result = _with_extremes(result)
     shown = next(name for name in _DRAWN if name in result)
     values = result[shown].values
-    errors = result[f"{shown}_se"].values if f"{shown}_se" in result else values * np.nan
-    layers = [name or "(the model itself)" for name in names(result, "layer")]
-    bars = largest_bars([Bar(*row) for row in zip(layers, values, errors, strict=True)])
+    margins = (result["trace_high"] - result["trace"]).values if shown == "trace" else 0 * values
+    layers = [f"layer {name}" if name.isdigit() else name for name in names(result, "layer")]
+    bars = longest([Bar(*row) for row in zip(layers, values, margins, strict=True)])
 
     top = int(np.argmax(np.nan_to_num(abs(values))))
     share = result["parameters"][top] / result["parameters"].sum()

@@ -13,7 +13,7 @@ from basinscope.reporting import style
 from basinscope.reporting.curves import curve_panel, loss_range
 from basinscope.reporting.heat import draw_heat
 from basinscope.reporting.marks import mark_points
-from basinscope.reporting.panel import Panel, loss_sentence, names
+from basinscope.reporting.panel import Panel, loss_sentence, measured, names
 
 _HEIGHT = 4.1
 TITLES = {
@@ -36,7 +36,7 @@ def map_panels(result: xr.Dataset) -> list[Panel]:
     title = TITLES[result.attrs["kind"]]
     loss = result["loss"]
     if loss.ndim == 1:
-        label = axis_labels(result)[str(loss.dims[0])]
+        label = style.literal(axis_labels(result)[str(loss.dims[0])], 60)
         return [curve_panel(result, title, label, lambda: loss_range(result))]
     reading = loss_sentence(result, lambda: _range_and_anchors(result))
     return [Panel(title, reading, _map_of(result, loss, "loss"), _HEIGHT)]
@@ -54,6 +54,7 @@ def trajectory_panels(result: xr.Dataset) -> list[Panel]:
         axes = style.dress(figure.subplots())
         if "loss" in result:
             draw_heat(axes, result["loss"], "loss in the plane")
+            _dot_measured(axes, result)
         x, y = result["path_x"], result["path_y"]
         _draw_path(axes, x, y, dots=len(x) <= 60)
         if ends := names(result, "checkpoint"):
@@ -82,7 +83,8 @@ def axis_labels(result: xr.Dataset) -> dict[str, str]:
     """What each axis of a two-dimensional slice measures."""
     match result.attrs["kind"]:
         case "plane":
-            return {"x": "distance toward the second point", "y": "distance across"}
+            target = names(result)[1] if len(names(result)) > 1 else "the second point"
+            return {"x": f"distance toward {style.shortened(target, 24)}", "y": "distance across"}
         case "trajectory":
             shares = [f" ({percent(s)} of variance)" for s in result.get("explained_variance", [])]
             first, second, *_ = [*shares, "", ""]
@@ -104,7 +106,9 @@ def _map_of(result: xr.Dataset, values: xr.DataArray, label: str) -> Callable[[F
             return
         y, x = (str(dim) for dim in values.dims)
         draw_heat(axes, values, label)
-        axes.set(xlabel=labels[x], ylabel=labels[y])
+        axes.set(xlabel=style.literal(labels[x], 60), ylabel=labels[y])
+        if values.name == "loss":
+            _dot_measured(axes, result)
         if "curve_x" in result:
             _draw_path(axes, result["curve_x"], result["curve_y"], dots=False)
         if f"anchor_{x}" in result:
@@ -145,6 +149,18 @@ def _eigenvalue_panels(result: xr.Dataset) -> list[Panel]:
         Panel("Sharpness over the surface", sharpness, sharp, _HEIGHT),
         Panel("Negative curvature over the surface", convexity, convex, _HEIGHT),
     ]
+
+
+def _dot_measured(axes: Axes, result: xr.Dataset) -> None:
+    """Where some cells are interpolated, show which are not."""
+    done = measured(result)
+    if (np.isfinite(result["loss"]) & ~done).any():
+        y, x = (
+            done[dim].values[at] for dim, at in zip(done.dims, done.values.nonzero(), strict=True)
+        )
+        axes.plot(
+            x, y, "o", ms=2, color="white", mec=style.INK, mew=0.3, scalex=False, scaley=False
+        )
 
 
 def _draw_path(axes: Axes, x: xr.DataArray, y: xr.DataArray, *, dots: bool) -> None:

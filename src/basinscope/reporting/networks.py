@@ -5,8 +5,8 @@ import xarray as xr
 
 from basinscope.findings.words import number, percent
 from basinscope.reporting import style
-from basinscope.reporting.panel import Panel, names, scalar, table_along
-from basinscope.reporting.scalars import Bar, Group, bars_panel
+from basinscope.reporting.bars import Bar, Group, bars_panel
+from basinscope.reporting.panel import Z_95, Panel, names, scalar, table_along
 
 _ROLES = {"parent": style.BLUE, "stage": style.MUTED, "merged": style.GREEN}
 
@@ -20,6 +20,8 @@ def alignment_panels(result: xr.Dataset) -> list[Panel]:
         f"{number(before)} to {number(after)} and changes the outputs by "
         f"{number(scalar(result, 'output_error'))}."
     )
+    if not result["moved"].any():
+        reading = f"Of {int(result['units'].sum()):,} units that can be reordered, none was moved."
     if result.sizes.get("fixed"):
         table = table_along(result, "fixed", "Axes left in their order", {"fixed_reason": "why"})
     else:
@@ -33,9 +35,9 @@ def merge_panels(result: xr.Dataset) -> list[Panel]:
     roles, losses = result["role"].values, result[f"{prefix}loss"].values
 
     def bars(name: str) -> list[Bar]:
-        errors = result.get(f"{name}_se", result[name] * np.nan).values
+        margins = Z_95 * result.get(f"{name}_se", result[name] * np.nan).values
         colours = [_ROLES.get(role, style.BLUE) for role in roles]
-        rows = zip(names(result, "network"), result[name].values, errors, colours, strict=True)
+        rows = zip(names(result, "network"), result[name].values, margins, colours, strict=True)
         return [Bar(*row) for row in rows]
 
     groups = [Group(f"{where}loss", bars(f"{prefix}loss"))]

@@ -40,6 +40,7 @@ def report(
     """
     loaded = _loaded(results)
     panels = [panel for result in loaded for panel in panels_of(result)]
+    panels.sort(key=lambda panel: panel.height < style.SIZE[1])  # short cards pair up at the end
     own = list(figures or ())
     if findings is None:
         findings = findings_of(loaded)

@@ -1,5 +1,6 @@
 """A panel is one picture and the sentence that reads it. Each kind of result gives a few."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import FigureBase
 
-from basinscope.findings.words import number
+from basinscope.findings.words import number, percent
 from basinscope.reporting.style import SIZE, shortened
 
 Z_95 = 1.96  # standard errors on each side of a 95% interval
@@ -31,7 +32,13 @@ class Panel:
     draw: Callable[[FigureBase], None]
     height: float = SIZE[1]
     table: Table | None = None
-    subject: str = ""  # the weights that were measured
+    subject: str = ""  # the weights that were measured, and on how many examples
+
+
+def subject_of(result: xr.Dataset) -> str:
+    """The names of the weights that were measured."""
+    labels = [shortened(label, 40) for label in json.loads(result.attrs.get("weights", "{}"))]
+    return " · ".join(labels if len(labels) <= 4 else [labels[0], "…", labels[-1]])
 
 
 def scalar(result: xr.Dataset, name: str) -> float:
@@ -65,12 +72,23 @@ def _cell(value: Any) -> str:
     return f"{value:,}" if isinstance(value, np.integer) else str(value)
 
 
+def measured(result: xr.Dataset) -> xr.DataArray:
+    """Where the loss was evaluated, as opposed to interpolated or not yet reached."""
+    loss = result["loss"]
+    return result.get("evaluated", xr.ones_like(loss, dtype=bool)).transpose(*loss.dims)
+
+
 def loss_sentence(result: xr.Dataset, clause: Callable[[], str]) -> str:
-    """A clause about the finite losses, followed by a count of the points that have none."""
-    lost = ~np.isfinite(result["loss"].values)
-    pending = lost & ~result["evaluated"].values if "evaluated" in result else lost & False
-    counts = {"diverged": (lost & ~pending).sum(), "have not been computed": pending.sum()}
-    notes = [f"{count:,} of {lost.size:,} points {what}" for what, count in counts.items() if count]
-    if lost.all():
-        return f"There is no finite loss to show: {' and '.join(notes) or 'there are no points'}."
+    """A clause about the finite losses, followed by a count of the points that are not plain."""
+    known, done = np.isfinite(result["loss"].values), measured(result).values
+    error = scalar(result, "interpolation_error")
+    within = f", with an estimated error of {percent(error)}" if np.isfinite(error) else ""
+    counts = {
+        "diverged": (~known & done).sum(),
+        "have not been computed": (~known & ~done).sum(),
+        f"are interpolated between the dots{within}": (known & ~done).sum(),
+    }
+    notes = [f"{n:,} of {known.size:,} points {what}" for what, n in counts.items() if n]
+    if not known.any():
+        return f"There is no finite loss to show: {' and '.join(notes)}."
     return "; ".join([clause(), *notes]) + "."

@@ -8,10 +8,11 @@ import xarray as xr
 
 from basinscope.core.results import KIND
 from basinscope.formats.results import Result
-from basinscope.reporting.kinds import datasets_in, subject_of
+from basinscope.reporting.kinds import datasets_in
+from basinscope.reporting.panel import subject_of
 
-# The findings already say what a summary holds.
-_NOT_LISTED = (KIND, "title", "summary")
+# The findings already say what a summary holds, and an identity repeats the other attributes.
+_NOT_LISTED = (KIND, "title", "summary", "identity")
 
 
 class Record(NamedTuple):
@@ -34,7 +35,7 @@ def provenance_of(results: Sequence[Result]) -> tuple[list[tuple[str, str]], lis
 
 
 def _name(path: str, dataset: xr.Dataset) -> str:
-    return str(dataset.attrs.get("title") or path or dataset.attrs.get(KIND, "result"))
+    return str(path or dataset.attrs.get("title") or dataset.attrs.get(KIND, "result"))
 
 
 def _facts(dataset: xr.Dataset) -> list[tuple[str, str]]:

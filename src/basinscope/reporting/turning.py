@@ -1,6 +1,7 @@
 """The surface that turns: the numbers that the page hands to Plotly."""
 
 import html
+import re
 from importlib import resources
 from typing import Any
 
@@ -9,9 +10,8 @@ import xarray as xr
 
 from basinscope.core.results import KIND
 from basinscope.reporting.heat import Heights
-from basinscope.reporting.kinds import subject_of
 from basinscope.reporting.maps import TITLES, axis_labels
-from basinscope.reporting.panel import names
+from basinscope.reporting.panel import names, subject_of
 from basinscope.reporting.style import finite, shortened
 
 _MOST_POINTS = 151  # along each axis; more is slow to turn and looks the same
@@ -35,7 +35,8 @@ def scene_of(result: xr.Dataset) -> dict[str, Any] | None:
         "y": _rounded(loss[y]),
         "z": _rounded(heights.shown),
         "loss": _rounded(finite(loss), 4),
-        "labels": [labels[x].split(",")[0], labels[y].split(",")[0]],
+        "labels": [_as_text(re.sub(r", \w+-normalised$", "", labels[dim])) for dim in (x, y)],
+        "corner": _lowest_corner(heights.shown),
         "logarithmic": heights.logarithmic,
         "ticks": heights.ticks(),
         "marks": _marks(result, heights, x, y),
@@ -53,8 +54,7 @@ def _marks(result: xr.Dataset, heights: Heights, x: str, y: str) -> dict[str, An
     coordinate, place = ("checkpoint", "path") if is_path else ("anchor", "anchor")
     if f"{coordinate}_loss" not in result:
         return None
-    # Plotly reads a subset of HTML in text, links included.
-    labels = [html.escape(shortened(name, 24), quote=False) for name in names(result, coordinate)]
+    labels = [_as_text(shortened(name, 24)) for name in names(result, coordinate)]
     ends = (0, len(labels) - 1)
     return {
         "x": _rounded(result[f"{place}_{x}"]),
@@ -64,6 +64,17 @@ def _marks(result: xr.Dataset, heights: Heights, x: str, y: str) -> dict[str, An
         "shown": [name if i in ends or not is_path else "" for i, name in enumerate(labels)],
         "joined": is_path,
     }
+
+
+def _as_text(text: str) -> str:
+    """Plotly reads a subset of HTML in what it shows, links included."""
+    return html.escape(text, quote=False)
+
+
+def _lowest_corner(heights: np.ndarray) -> list[int]:
+    """The signs of x and y from which the surface hides least of itself."""
+    filled = np.nan_to_num(heights, nan=np.nanmax(heights))
+    return [1 if side[-1].mean() < side[0].mean() else -1 for side in (filled.T, filled)]
 
 
 def _thinned(loss: xr.DataArray) -> xr.DataArray:

@@ -60,6 +60,7 @@
     const scene = scenes[choice.selectedIndex];
     const [tickvals, ticktext] = scene.ticks;
     const away = stage.clientWidth < 600 ? 1.45 : 1.1;
+    const [x, y] = scene.corner.map((sign) => sign * away);
     const layout = {
       margin: { l: 0, r: 0, t: 0, b: 0 },
       paper_bgcolor: colour("--card"),
@@ -71,7 +72,7 @@
         yaxis: axis(scene.labels[1]),
         zaxis: { ...axis(scene.logarithmic ? "loss, log scale" : "loss"), tickvals, ticktext },
         aspectratio: { x: 1, y: 1, z: 0.6 },
-        camera: { eye: { x: -0.9 * away, y: -1.3 * away, z: 0.8 * away }, center: { z: -0.15 } },
+        camera: { eye: { x: 0.9 * x, y: 1.3 * y, z: 0.85 * away }, center: { z: -0.15 } },
         annotations: scene.marks ? labels(scene.marks) : [],
       },
     };

@@ -1,0 +1,80 @@
+"""The largest and smallest eigenvalues, of one point or side by side for several."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from basinscope.core.results import options_of
+from basinscope.findings.words import number
+from basinscope.reporting import style
+from basinscope.reporting.bars import MOST_BARS, Bar, Group, bars_panel
+from basinscope.reporting.panel import Panel, scalar, subject_of
+from basinscope.reporting.spectra import matrix_name, ranked
+
+_ENDS = {"largest": "Largest", "smallest": "Smallest"}
+
+
+def eigenvalues_panels(result: xr.Dataset) -> list[Panel]:
+    which = str(options_of(result).get("which"))
+    count = result.sizes["mode"]
+    title = f"{_ENDS.get(which, 'Extreme')} eigenvalue{'s' * (count > 1)}"
+    title += f" of the {matrix_name(result)}"
+    if count > MOST_BARS:
+        return [Panel(title, _reading(result, which), ranked(result["eigenvalue"]))]
+    bars = [_bar(result, mode, _rank(mode, count, which)) for mode in range(count)]
+    if which in ("largest", "both") and np.isfinite(limit := scalar(result, "stability_limit")):
+        bars.insert(0, Bar("stability limit", limit, colour=style.MUTED))
+    return [bars_panel(title, _reading(result, which), [_group(bars)])]
+
+
+def is_sharpness(result: xr.Dataset) -> bool:
+    """Whether a result of this kind is the one largest eigenvalue."""
+    return result.sizes.get("mode") == 1 and options_of(result).get("which") == "largest"
+
+
+def sharpness_panel(results: Sequence[xr.Dataset]) -> Panel:
+    """The largest eigenvalue of several checkpoints, on one axis."""
+    bars = [_bar(result, 0, subject_of(result)) for result in results]
+    flattest, *_, sharpest = sorted(bars, key=lambda bar: bar.value)
+    reading = (
+        f"The largest eigenvalue runs from {number(flattest.value)} at {flattest.label} "
+        f"to {number(sharpest.value)} at {sharpest.label}{_caveat(results)}."
+    )
+    title = results[0].attrs.get("title", f"Largest eigenvalue of the {matrix_name(results[0])}")
+    return bars_panel(str(title), reading, [_group(bars)])
+
+
+def _bar(result: xr.Dataset, mode: int, label: str) -> Bar:
+    value, error = float(result["eigenvalue"][mode]), float(result["error"][mode])
+    return Bar(label, value, error, style.ORANGE if value < 0 else style.BLUE)
+
+
+def _group(bars: list[Bar]) -> Group:
+    return Group("eigenvalue", bars, interval="estimated error")
+
+
+def _rank(mode: int, count: int, which: str) -> str:
+    if which == "both" and mode >= (count + 1) // 2:
+        mode, which = count - 1 - mode, "smallest"
+    end = {"smallest": "smallest", "magnitude": "dominant"}.get(which, "largest")
+    return {0: end, 1: f"2nd {end}", 2: f"3rd {end}"}.get(mode, f"{mode + 1}th {end}")
+
+
+def _reading(result: xr.Dataset, which: str) -> str:
+    values = result["eigenvalue"].dropna("mode").values
+    if not values.size:
+        return "The search stopped before it found an eigenvalue."
+    largest, smallest = number(values.max()), number(values.min())
+    text = f"The eigenvalue of largest magnitude is {number(values[np.argmax(abs(values))])}"
+    if which == "smallest":
+        text = f"The smallest eigenvalue is {smallest}"
+    elif which in ("largest", "both"):
+        text = f"The largest eigenvalue is {largest}"
+        text += f" and the smallest is {smallest}" * (which == "both" and values.size > 1)
+    return f"{text}, after {int(result['products'])} matrix-vector products{_caveat([result])}."
+
+
+def _caveat(results: Sequence[xr.Dataset]) -> str:
+    converged = all(result["converged"] for result in results)
+    return "" if converged else "; the search stopped before it converged"
