@@ -21,9 +21,10 @@ def optimizer_of(model):
 class Module(lightning.LightningModule):
     def __init__(self, net):
         super().__init__()
-        self.net = net
+        self.net, self.stages = net, []
 
     def training_step(self, batch, index):
+        self.stages.append(self.optimizers().stage)
         torch.manual_seed(self.global_step)
         return F.cross_entropy(self.net(batch[0]), batch[1])
 
@@ -44,7 +45,8 @@ def test_a_resumed_fit_equals_the_plain_loop(precision, tmp_path):
     plain, resumed = copy.deepcopy(model), copy.deepcopy(model)
     options = {"precision": precision, "gradient_clip_val": 0.5}
     fit(model, (inputs, targets), max_epochs=1, **options).save_checkpoint(tmp_path / "half.ckpt")
-    fit(resumed, (inputs, targets), tmp_path / "half.ckpt", max_epochs=2, **options)
+    trainer = fit(resumed, (inputs, targets), tmp_path / "half.ckpt", max_epochs=2, **options)
+    assert trainer.lightning_module.stages == [0, 1, 0, 1]
 
     def closure():
         plain.zero_grad()

@@ -58,6 +58,16 @@ def test_buffers_inside_a_compiled_function_are_found():
     assert model.norm.num_batches_tracked == 2
 
 
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_compiled_module_is_compiled_once():
+    model, graphs = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    optimizer = RungeKutta(BASES["sgd"](model.parameters()))
+    for _ in range(3):
+        optimizer.step(lambda: compiled(torch.randn(4, 3)).sin().sum().backward())
+    assert len(graphs) == 1 and model[1].num_batches_tracked == 3
+
+
 def test_every_stage_draws_the_same_numbers_from_every_generator():
     weight = torch.ones(1, requires_grad=True)
     draws = []

@@ -14,6 +14,7 @@ from basinscope.errors import BasinscopeError, BasinscopeWarning
 STATE_KEY = "step_size_control"
 
 _UNSTABLE = 1.0  # hλ = 2, where Heun's method stops contracting
+_FIRST_STEP = 0.3  # a huge step can land where the gradient vanishes, for an error of only ½
 _GAIN = 0.3  # one batch is a noisy witness, so follow it only part of the way
 _FASTEST_GROWTH = 1.1
 _FLOOR = 1e-12
@@ -40,8 +41,8 @@ class StepSizeControl:
             return False
         error = difference / gradient if math.isfinite(difference) else math.inf
         factor = self.tolerance / error if error else math.inf
-        # A huge first step can land where the gradient vanishes, for an error of only ½.
-        limit = max(_UNSTABLE, 2 * self.tolerance) if self.accepted else self.tolerance
+        first = min(self.tolerance, _FIRST_STEP)
+        limit = max(_UNSTABLE, 2 * self.tolerance) if self.accepted else first
         if error > limit:
             self.rejected += 1
             self._scale(min(max(factor, 0.1), 0.5))

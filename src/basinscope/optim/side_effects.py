@@ -5,11 +5,12 @@ import random
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import _global_forward_pre_hooks
 from torch.nn.parameter import is_lazy
 
 
@@ -74,14 +75,24 @@ class Buffers:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Add each module that this thread calls inside the block, just before it runs."""
-        thread = threading.get_ident()
-
-        def add(module: nn.Module, _inputs: object) -> None:
-            if not torch.compiler.is_compiling() and threading.get_ident() == thread:
-                self.add(module)
-
-        with register_module_forward_pre_hook(add):
+        # Registering in the public way makes a new key each time, and torch.compile would
+        # then compile the model again at every step.
+        key, token = -threading.get_ident(), _watcher.set(self)
+        _global_forward_pre_hooks[key] = _add_to_watcher
+        try:
             yield
+        finally:
+            _watcher.reset(token)
+            if _watcher.get() is None:
+                del _global_forward_pre_hooks[key]
+
+
+_watcher: ContextVar[Buffers | None] = ContextVar("watcher", default=None)
+
+
+def _add_to_watcher(module: nn.Module, _inputs: object) -> None:
+    if not torch.compiler.is_compiling() and (buffers := _watcher.get()):
+        buffers.add(module)
 
 
 def _writable(buffer: Tensor) -> bool:

@@ -93,10 +93,20 @@ EPOCHS = np.arange(1, 101)
         (2 * np.exp(-EPOCHS / 10), True),
         (2 * np.exp(-EPOCHS / 10) + 0.3 * (EPOCHS % 7 == 0), True),
         (2 * np.exp(-np.minimum(EPOCHS, 90) / 35), False),
+        (np.where(EPOCHS < 85, 1.0, 0.01), True),
+        (np.where(EPOCHS > 75, 0.1 + np.exp(75.0 - EPOCHS), np.nan), True),
         (np.full(100, 2.0), False),
         (np.where(EPOCHS < 50, 0.01, np.nan), False),
     ],
-    ids=["levelled", "spiky", "frozen-by-the-cooldown", "never-trained", "diverged"],
+    ids=[
+        "levelled",
+        "spiky",
+        "frozen-by-the-cooldown",
+        "at-zero",
+        "branch",
+        "never-trained",
+        "diverged",
+    ],
 )
 def test_the_convergence_test(loss, expected):
     run = xr.Dataset({"loss": ("epoch", loss), "initial_loss": 2, "train_loss": loss[-1]})

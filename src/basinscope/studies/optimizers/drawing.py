@@ -23,8 +23,8 @@ def curves(axes: Axes, values: xr.DataArray, along: str, by: str, marker: str = 
         colour = style.COLOURS[number % len(style.COLOURS)]
         dashes = "-" if number < len(style.COLOURS) else "--"
         x = values[along].values
-        line = {"color": colour, "linestyle": dashes, "marker": marker, "markersize": 3.5}
-        axes.plot(x, np.median(rows, axis=0), label=label_of(name), **line)
+        middle, label = np.median(rows, axis=0), label_of(name)
+        axes.plot(x, middle, marker + dashes, color=colour, markersize=3.5, label=label)
         style.band(axes, x, rows.min(axis=0), rows.max(axis=0), colour)
 
 
@@ -42,8 +42,9 @@ def rows_of(values: xr.DataArray, by: str) -> dict[str, np.ndarray]:
 
 
 def log_axis(axes: Axes, which: str) -> None:
-    """A logarithmic axis with plain numbers, if it has anything positive to show."""
-    if getattr(axes.dataLim, f"{which}max") > 0:
+    """Make an axis logarithmic if what it shows spans enough decades to be labelled."""
+    limits = axes.dataLim
+    if getattr(limits, f"{which}max") > 20 * getattr(limits, f"minpos{which}"):
         axes.set(**{f"{which}scale": "log"})
         style.plain_log_ticks(getattr(axes, f"{which}axis"))
 

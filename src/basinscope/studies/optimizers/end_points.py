@@ -94,8 +94,9 @@ def conclude(settings: Settings, store: Store) -> Outcome:
         "The end points are minima, and the optimizer, not the batch order, makes the barrier.",
         if_converged(checks, everyone, passed(found["reordered"], settings.nin)),
     )
-    scalars = {**ends, **{f"barrier_by_{n}": found[n].barrier for n in ("order", "optimizer")}}
-    numbers = {str(name): table(1.0 * values, over_seeds) for name, values in scalars.items()}
+    barriers = {f"barrier_by_{name}": found[name].barrier for name in ("order", "optimizer")}
+    scalars = [*ends.items(), *barriers.items()]
+    numbers = {str(name): table(1.0 * values, over_seeds) for name, values in scalars}
     return Outcome([claim], [_plot(found)], found, numbers)
 
 

@@ -66,11 +66,11 @@ def runs(settings: Settings) -> list[Run]:
 
 def rank_correlation(first: xr.DataArray, second: xr.DataArray) -> xr.DataArray:
     """Spearman's, over the arms."""
-    ranks = [
-        each.copy(data=stats.rankdata(each, axis=each.get_axis_num("arm")))
-        for each in (first, second)
-    ]
-    return xr.corr(*ranks, dim="arm")
+
+    def ranks(values: xr.DataArray) -> xr.DataArray:
+        return values.copy(data=stats.rankdata(values, axis=values.get_axis_num("arm")))
+
+    return xr.corr(ranks(first), ranks(second), dim="arm")
 
 
 def _plot(found: xr.Dataset) -> Plot:

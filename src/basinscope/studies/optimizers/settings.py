@@ -18,9 +18,9 @@ class Convergence:
     """A run has converged if it has both fitted its data and stopped improving.
 
     Fitted: the final training loss is at most `fitted` times the initial one. Stopped: over the
-    last `window` of training before the cool-down, the lowest epoch loss so far falls by no more
-    than the larger of `absolute` and `relative` times itself. The cool-down is left out because
-    a vanishing rate stops any run.
+    last `window` of the run before the cool-down, the lowest epoch loss so far falls by no more
+    than the larger of `absolute` and `relative` times itself; or the final loss is below
+    `absolute`, and so cannot. The cool-down is left out because a vanishing rate stops any run.
     """
 
     fitted: Positive = 0.1

@@ -165,11 +165,12 @@ def _schedule(task: Task, first_epoch: int) -> Callable[[int], float]:
 def converged(result: xr.Dataset, task: Task, test: Convergence) -> xr.DataArray:
     """Which of the runs in `result` pass the test."""
     end = max(1, int(task.epochs * (1 - task.cooldown)))
-    start = max(1, end - math.ceil(test.window * task.epochs))
-    earlier, lowest = (result.loss.sel(epoch=slice(1, n)).min("epoch") for n in (start, end))
-    # A run that branched inside the window has only its own first epoch to be held against.
-    earlier = earlier.fillna(result.loss.sel(epoch=slice(1, end)).max("epoch"))
-    stopped = earlier - lowest <= (test.relative * lowest).clip(min=test.absolute)
+    window = np.ceil(test.window * result.loss.count("epoch"))  # a branch has fewer epochs
+    earlier, lowest = (
+        result.loss.where(result.epoch <= n).min("epoch") for n in (end - window, end)
+    )
+    levelled = earlier - lowest <= (test.relative * lowest).clip(min=test.absolute)
+    stopped = levelled | (result.train_loss <= test.absolute)
     return stopped & (result.train_loss <= test.fitted * result.initial_loss)
 
 
