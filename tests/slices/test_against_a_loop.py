@@ -48,7 +48,7 @@ def test_plane(case):
     anchors = [case.moved(seed) for seed in (1, 2, 3)]
     result = bs.plane(case.objective(), *anchors, points=(3, 2), margin=0.05)
     a, b, c = (flat(case, state) for state in anchors)
-    axes, triangle = np.linalg.qr(np.column_stack([b - a, c - a]))
+    _, triangle = np.linalg.qr(np.column_stack([b - a, c - a]))
     triangle *= np.sign(np.diag(triangle))[:, None]
     np.testing.assert_allclose([result.anchor_x[1:], result.anchor_y[1:]], triangle, atol=1e-5)
     np.testing.assert_allclose(

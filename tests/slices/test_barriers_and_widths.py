@@ -52,7 +52,7 @@ def test_its_error_comes_from_paired_differences():
 
 
 def test_the_interval_holds_for_all_points_at_once():
-    """Nine independent points with no true barrier: pointwise intervals would fail 20% of the time."""
+    """Nine independent points with no true barrier: pointwise intervals would fail one in five."""
     generator, positions = np.random.default_rng(0), np.linspace(0, 1, 11)
     false_alarms = 0
     for _ in range(200):

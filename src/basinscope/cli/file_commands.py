@@ -22,6 +22,7 @@ def merge(
     as_json: options.Json = False,
 ) -> str:
     """Align, average and repair checkpoints, and show the loss beside theirs."""
+    from basinscope.diagnosis.trees import scalars_of
     from basinscope.findings.overview import findings_of
     from basinscope.formats.checkpoints import require_checkpoint_name, save_weights
 
@@ -33,11 +34,9 @@ def merge(
     merged = bs.merge(objective, *weights, method=method, align=align, repair=repair)
     save_weights(merged, out)
     result = merged.result
+    each_network = (result.isel(network=index) for index in range(result.sizes["network"]))
     networks = [
-        {"name": name, "role": role, **{str(key): each[index] for key, each in result.items()}}
-        for index, (name, role) in enumerate(
-            zip(result["network"].values, result["role"].values, strict=True)
-        )
+        {"name": each["network"], "role": each["role"], **scalars_of(each)} for each in each_network
     ]
     findings = [vars(finding) for finding in findings_of([result])]
     summary = {"kind": "merge", "networks": networks, "findings": findings, "file": str(out)}

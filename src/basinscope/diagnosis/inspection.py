@@ -19,6 +19,7 @@ from basinscope.diagnosis.trees import Leaves, budget_finding, scalars_of, tree_
 from basinscope.errors import BasinscopeError
 from basinscope.findings import points, verdicts
 from basinscope.findings.overview import loss_finding
+from basinscope.slices.directions import moving_names
 from basinscope.slices.jobs import RunOptions, run_job
 from basinscope.slices.surfaces import surface
 
@@ -108,6 +109,8 @@ def _measure_around(
         left_out.append(f"the check of residual branches ({str(error).rstrip('.')})")
     around = objective.variant(examples=plan.steps["surface"].examples, held_out=False)
     grid = planning.grid_for(plan.allowed("surface"))
+    if not any(point[name].any() for name in moving_names(objective.layout, point)):
+        grid["directions"] = "none"  # Scaled to weights of zero, they would vanish.
     leaves.measure("surface", lambda: surface(around, point, **grid))
 
 

@@ -97,9 +97,10 @@ class Pair:
         self, objective: Objective, third: Named | None, grid: Mapping[str, Any]
     ) -> xr.Dataset:
         """Through both, and the most telling third point that there is."""
-        if third is None and self._curve is not None:
-            curve = replace(self._curve, objective=refreshing(objective))
-            return titled(curve.plane(**grid), "The plane of the curve")
+        with suppress(NoPlaneError):
+            if third is None and self._curve is not None:
+                curve = replace(self._curve, objective=refreshing(objective))
+                return titled(curve.plane(**grid), "The plane of the curve")
         with suppress(NoPlaneError):
             if other := third or self._aligned:
                 return plane(objective, self._first, self._second, other, **grid)

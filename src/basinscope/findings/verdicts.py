@@ -46,7 +46,10 @@ def judge_path(path: xr.Dataset, threshold: float | None = None) -> Barrier:
     ends = loss.reindex({loss.dims[0]: [0, 1]}).values
     if threshold is None:
         threshold = default_threshold(float(ends.mean()))
-    if not np.isfinite(ends).all() or int(path.get("evaluated", loss.notnull()).sum()) < 3:
+    if (
+        not np.isfinite(ends).all()
+        or int(path["evaluated"].sum() if "evaluated" in path else loss.size) < 3
+    ):
         verdict = UNDECIDED
     elif not np.isfinite(value) or low > threshold:  # The first: it diverges on the way.
         verdict = DIFFERENT

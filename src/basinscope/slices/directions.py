@@ -8,16 +8,20 @@ from basinscope.core.weights import Layout, Point
 NORMALISATIONS = ("filter", "layer", "weight", "none")
 
 
+def moving_names(layout: Layout, point: Point) -> list[str]:
+    """Biases and norm gains, with fewer than two axes, stay, unless there is nothing else."""
+    return [name for name in layout.names if point[name].ndim >= 2] or list(layout.names)
+
+
 def random_directions(
     layout: Layout, point: Point, normalisation: str, seed: int
 ) -> tuple[Point, Point]:
     """Two Gaussian directions, each filter rescaled to its weights' norm (Li et al., 2018).
 
-    Biases and norm gains, which have fewer than two axes, do not move, unless the model has
-    nothing else. They are drawn on the CPU, so that a seed means the same on every device.
+    They are drawn on the CPU, so that a seed means the same on every device.
     """
     generator = torch.Generator().manual_seed(seed)
-    names = [name for name in layout.names if point[name].ndim >= 2] or layout.names
+    names = moving_names(layout, point)
 
     def draw() -> Point:
         return {

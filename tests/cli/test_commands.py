@@ -1,0 +1,179 @@
+"""The command line, as a user drives it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import xarray as xr
+from typer.testing import CliRunner
+
+import basinscope as bs
+from basinscope.cli.app import app
+from basinscope.diagnosis import demonstration, planning
+from tests.cases import CASES
+from tests.oracles import near, plain_loss
+
+SPEC = "my_project.py:objective"
+PROJECT = """
+from tests.cases import CASES
+
+def objective(name: str = "mlp", seed=0):
+    print("chatter from the user's code")
+    return CASES[name]().objective(seed=seed)
+
+def crashes():
+    return 1 / 0
+
+def forgets():
+    pass
+"""
+
+
+@pytest.fixture(autouse=True)
+def case(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(planning, "grid_for", lambda _: {"points": 3})
+    case = CASES["mlp"]()
+    (tmp_path / "my_project.py").write_text(PROJECT)
+    for epoch in (1, 2, 10):
+        torch.save(case.moved(epoch), f"epoch{epoch}.pt")
+    yield case
+    sys.modules.pop("my_project", None)
+
+
+def run(command):
+    return CliRunner().invoke(app, command.split(), catch_exceptions=False)
+
+
+def summary_of(command):
+    result = run(f"{command} --json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_help_does_not_import_torch():
+    code = "import runpy, sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); "
+    code += "runpy.run_module('basinscope', run_name='__main__')"
+    shown = subprocess.run(
+        [sys.executable, "-c", code, "compare", "--help"], capture_output=True, text=True
+    )
+    assert "--budget" in shown.stdout
+    assert shown.stdout.endswith("False\n")
+
+
+@pytest.mark.parametrize(
+    "command", [f"inspect {SPEC} epoch1.pt", f"compare {SPEC} epoch1.pt epoch2.pt"]
+)
+def test_a_diagnosis_writes_its_folder(command, tmp_path):
+    result = run(f"{command} --out out --budget 2m --json")
+    summary = json.loads(result.stdout)
+    assert "Plan for a budget of 120 s" in result.stderr
+    assert "chatter" in result.stderr
+    assert summary == json.loads((tmp_path / "out/summary.json").read_text())
+    assert summary["findings"][0]["headline"] in (tmp_path / "out/report.html").read_text()
+    written = {path.name for path in (tmp_path / "out").iterdir()}
+    assert written == {"summary.json", "report.html", *summary["files"]}
+    assert bs.load(f"out/{summary['kind']}.nc").attrs["verdict"] == summary["verdict"]
+
+
+def test_line_report_and_export(case, tmp_path):
+    summary = summary_of("line my_project:objective epoch1.pt epoch2.pt --x=-1:1:5 --arg seed=3")
+    with xr.open_dataset("line.nc") as line:
+        assert line.alpha.values.tolist() == [-1, -0.5, 0, 0.5, 1]
+        assert float(line.loss.sel(alpha=1)) == near(plain_loss(case, case.moved(2)))
+        assert (summary["barrier"], line.attrs["seed"]) == (line.barrier, 3)
+    assert run("report line.nc --out page.html").exit_code == 0
+    assert "epoch2.pt" in (tmp_path / "page.html").read_text()
+    assert run("export line.nc --out line.csv").exit_code == 0
+    assert len((tmp_path / "line.csv").read_text().splitlines()) == 6
+
+
+def test_surface_takes_a_range_for_each_axis_and_a_key(case):
+    torch.save({"model": case.moved(1), "ema": case.moved(2)}, "both.pt")
+    summary_of(f"surface {SPEC} both.pt --key ema --x=-1:1:3 --y=0:2:2")
+    surface = bs.load("surface.nc")
+    assert surface.loss.shape == (2, 3)
+    assert float(surface.loss.sel(x=0, y=0)) == near(plain_loss(case, case.moved(2)))
+
+
+def test_curvature_commands(case):
+    exact = bs.spectrum(case.objective(), "epoch1.pt").eigenvalue.values
+    found = summary_of(f"eigenvalues {SPEC} epoch1.pt -k 2")["eigenvalue"]
+    assert found == pytest.approx(exact[:2], rel=1e-3)
+    assert summary_of(f"density {SPEC} epoch1.pt --probes 2")["max_eigenvalue"] == near(
+        exact[0], 1e-3
+    )
+
+
+@pytest.mark.parametrize("checkpoints", [".", "epoch1.pt epoch10.pt epoch2.pt"])
+def test_trajectory_puts_checkpoints_in_order(checkpoints):
+    summary_of(f"trajectory {SPEC} {checkpoints} --points 2")
+    assert list(bs.load("trajectory.nc").checkpoint) == ["epoch1.pt", "epoch2.pt", "epoch10.pt"]
+
+
+@pytest.mark.parametrize("name", ["merged.pt", "merged.safetensors"])
+def test_merge_writes_the_checkpoint_whose_loss_it_shows(name, case):
+    networks = summary_of(f"merge {SPEC} epoch1.pt epoch2.pt --out {name}")["networks"]
+    losses = {network["name"]: network["loss"] for network in networks}
+    assert losses["merged"] == near(plain_loss(case, bs.load_weights(name)))
+    assert losses["epoch1.pt"] == near(plain_loss(case, case.moved(1)))
+
+
+def test_demo(monkeypatch, tmp_path):
+    monkeypatch.setattr(demonstration, "EPOCHS", 2)
+    monkeypatch.setattr(demonstration, "PLANE_POINTS", 3)
+    load = bs.datasets.load
+    monkeypatch.setattr(bs.datasets, "load", lambda name: load(name, examples=64))
+    summary = summary_of("demo --out demo")
+    assert summary["checkpoints"] == ["sgd.pt", "adam.pt"]
+    assert summary["inspect"]["learning_rate"]["optimizer"] == "Adam"
+    assert "With Adam" in (tmp_path / "demo/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("inspect my_project.py", "SPEC is 'my_project.py'"),
+        ("inspect absent.py:objective", "absent.py does not exist"),
+        ("inspect no.such.package:objective", "does not import: ModuleNotFoundError"),
+        ("inspect broken.py:objective", "broken.py does not import: SyntaxError"),
+        ("inspect my_project.py:objectiv", "It has: objective, crashes, forgets"),
+        ("inspect my_project.py:crashes", "my_project.py, line 9"),
+        ("inspect my_project.py:forgets", "returned a NoneType"),
+        ("inspect hf:some/model", "Add --text"),
+        (f"inspect {SPEC} --arg size=3", "unexpected keyword argument 'size'"),
+        (f"inspect {SPEC} --arg seed", "key=value"),
+        (f"inspect {SPEC} --budget soon", "--budget is 'soon'"),
+        (f"inspect {SPEC} --batchnorm off", "batchnorm is 'off'"),
+        (f"inspect {SPEC} epoch3.pt", "epoch3.pt does not exist"),
+        (f"inspect {SPEC} cut.pt", "cut.pt is truncated"),
+        (f"inspect {SPEC} nan.pt", "not a finite number"),
+        (f"inspect {SPEC} epoch1.pt --arg name=lstm", "epoch1.pt does not fit"),
+        (f"inspect {SPEC} --out epoch1.pt", "which is a file"),
+        (f"compare {SPEC} epoch1.pt", "at least 2"),
+        (f"compare {SPEC} epoch1.pt nan.pt", "The loss at nan.pt"),
+        (f"surface {SPEC} --points 40000", "1,600,000,000 points"),
+        (f"surface {SPEC} --out epoch1.pt", "a result is a .nc file"),
+        (f"surface {SPEC} --out epoch1.pt/surface.nc", "not a folder"),
+        (f"merge {SPEC} epoch1.pt epoch2.pt --out epoch2.pt", "which is an input"),
+        ("report epoch1.pt --out page.html", "epoch1.pt"),
+    ],
+)
+def test_bad_input_gets_a_few_lines_and_changes_nothing(command, message, case, tmp_path):
+    (tmp_path / "broken.py").write_text("def objective(:")
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "epoch1.pt").read_bytes()[:500])
+    torch.save({name: value * torch.nan for name, value in case.moved(1).items()}, "nan.pt")
+
+    def files():
+        return {
+            p: p.is_dir() or p.read_bytes() for p in tmp_path.iterdir() if p.name != "__pycache__"
+        }
+
+    before, result = files(), run(command)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) <= 4
+    assert files() == before

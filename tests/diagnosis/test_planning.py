@@ -1,0 +1,54 @@
+"""Plans fit their budget, given the costs."""
+
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import basinscope as bs
+from basinscope.diagnosis import planning
+from basinscope.diagnosis.planning import Plan, Want
+
+OBJECTIVE = bs.Objective(nn.Linear(1, 1), F.mse_loss, (torch.zeros(10_000, 1),) * 2)
+
+
+def planned(budget, cost, examples=None):
+    plan = Plan(OBJECTIVE, budget, examples)
+    plan.add(
+        Want("needed", "points", 0.4, cost, 50, 10, optional=False),
+        Want("extra", "products", 0.3, 7 * cost, 100, 30),
+    )
+    plan.add(Want("picture", "points", 0.3, cost, 700, 25))
+    return plan
+
+
+@given(budget=st.floats(10, 1e4), cost=st.floats(1e-7, 1e-2))
+def test_a_plan_fits_and_keeps_what_is_needed(budget, cost):
+    steps = planned(budget, cost).steps
+    assert sum(step.seconds for step in steps.values()) <= budget
+    assert steps["needed"].count >= 10
+    assert all(2 <= step.examples <= 10_000 for step in steps.values())
+
+
+def test_an_ample_budget_takes_everything():
+    steps = planned(1e6, 1e-6).steps.values()
+    assert [(step.examples, step.count) for step in steps] == [
+        (10_000, 50),
+        (10_000, 100),
+        (10_000, 700),
+    ]
+
+
+def test_examples_overrides_the_budget_and_the_plan_says_so():
+    plan = planned(1, 1.0, examples=300)
+    assert [(s.examples, s.count) for s in plan.steps.values()] == [(300, 10), (300, 0), (300, 0)]
+    assert "longer than the budget" in str(plan)
+
+
+def test_work_that_falls_behind_is_cut(monkeypatch):
+    plan = planned(100, 1e-4)
+    late = planning.time.monotonic() + 99
+    monkeypatch.setattr(planning.time, "monotonic", lambda: late)
+    assert plan.steps["picture"].count
+    assert (plan.allowed("needed"), plan.allowed("picture")) == (10, 0)
