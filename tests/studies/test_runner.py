@@ -1,6 +1,8 @@
+import dataclasses
 import json
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -83,6 +85,20 @@ def test_an_experiments_record_stands_in_for_its_runs(tmp_path):
     assert "Ends of long walks" in (tmp_path / "second/report.html").read_text()
     assert run(tmp_path / "second", experiments=["short"])["claims"] == whole["claims"]
     assert len(toy.computed) == 3
+
+
+def test_another_scale_does_not_overwrite_the_results(tmp_path):
+    run(tmp_path, experiments=["short"])
+    (tmp_path / "summary.json").unlink()
+    study = dataclasses.replace(toy.STUDY, scales={"smoke": toy.Settings(seeds=2)})
+    with pytest.raises(BasinscopeError, match="Resume with --scale cpu"):
+        run_study(study, scale="smoke", out=tmp_path)
+
+
+def test_workers_that_share_a_store_compute_a_run_once(tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(Store(tmp_path).folder, [toy.Walk(0, 1.0)] * 3))
+    assert len(set(results)) == len(toy.computed) == 1
 
 
 def test_a_run_leaves_the_random_state_alone_and_1_is_1_point_0(tmp_path):

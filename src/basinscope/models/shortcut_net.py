@@ -1,5 +1,7 @@
 """The networks of Li, Jiao, Han and Weissman, "Demystifying ResNet" (arXiv 1611.01186)."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -7,7 +9,10 @@ from basinscope.errors import BasinscopeError
 from basinscope.models import shortcut_parts as parts
 from basinscope.models.shortcut_parts import Activation, Unit
 
-_POOLS = {"average": functional.avg_pool2d, "max": functional.max_pool2d}
+_POOLS: dict[str, Callable[..., Tensor]] = {
+    "average": functional.avg_pool2d,
+    "max": functional.max_pool2d,
+}
 
 
 class ShortcutNet(nn.Module):

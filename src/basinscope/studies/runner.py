@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from basinscope.errors import BasinscopeError
@@ -42,21 +43,31 @@ def run_study(
 
 
 def _prepare_folder(plan: Plan) -> None:
-    try:
-        previous = json.loads((plan.out / "summary.json").read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        previous = None
-    if isinstance(previous, dict) and previous.get("study") != plan.study.name:
-        raise BasinscopeError(
-            f"{plan.out} holds a summary.json that is not from the study {plan.study.name}."
-            " Choose another folder, so that it is not overwritten."
-        )
+    for path in (plan.out / "summary.json", *plan.out.glob("experiments/*/summary.json")):
+        _refuse_to_overwrite(path, plan)
     try:
         plan.store.root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BasinscopeError(
             f"Cannot write into {plan.out}: {error.strerror}. Choose another folder."
         ) from None
+
+
+def _refuse_to_overwrite(path: Path, plan: Plan) -> None:
+    try:
+        previous = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return
+    if not isinstance(previous, dict) or previous.get("study") != plan.study.name:
+        raise BasinscopeError(
+            f"{path} is not from the study {plan.study.name}."
+            " Choose another folder, so that it is not overwritten."
+        )
+    if (scale := previous.get("scale")) != plan.scale:
+        raise BasinscopeError(
+            f"{plan.out} holds results at the {scale} scale, which the {plan.scale} scale would"
+            f" overwrite. Resume with --scale {scale}, or choose another folder."
+        )
 
 
 def _with_earlier(plan: Plan, fresh: dict[str, Outcome]) -> dict[str, Outcome]:

@@ -66,8 +66,10 @@ def theorem_error(store: Store, run: Start) -> float:
 def measured(settings: Settings, store: Store, net: Net) -> xr.Dataset:
     starts = at_zero(settings, net)
     spectra = {run.net.depth: store.result(run)[["condition", "largest"]] for run in starts}
+    zero = joined("depth", spectra)
     return at_best_rate(store.result(sweep(settings, net))).assign(
-        **joined("depth", spectra).data_vars,
+        condition=zero.condition,
+        largest=zero.largest,
         covered=float(not ZeroExpansion.objections(net.build())),
         theorem_error=theorem_error(store, starts[-1]),
     )

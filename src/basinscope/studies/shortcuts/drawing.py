@@ -39,9 +39,10 @@ def curve(axes: Axes, values: xr.DataArray, label: str, colour: str, **look: Any
     band(axes, x, low, high, colour)
 
 
-def family_curves(axes: Axes, values: xr.DataArray, **look: Any) -> None:
-    """One curve for each family, in its colour."""
-    for name in values.family.values:
+def family_curves(axes: Axes, values: xr.DataArray) -> None:
+    """One curve for each family, with open markers that stay visible where curves coincide."""
+    for name, marker in zip(values.family.values, "os^v", strict=False):
+        look = {"marker": marker, "markersize": 6, "markerfacecolor": "none"}
         curve(axes, values.sel(family=name), name, FAMILY_COLOURS[name], **look)
 
 

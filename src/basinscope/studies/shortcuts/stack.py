@@ -49,6 +49,9 @@ class Descent:
     A network that diverges leaves the batch, and its entries are NaN from then on.
     """
 
+    _loss: Tensor
+    _gradient: Tensor
+
     def __init__(self, template: nn.Module, weights: Tensor, rates: Tensor, problem: Problem):
         self._template, self._problem = template, problem
         self._weights, self._rates = weights.clone(), rates[:, None]

@@ -34,7 +34,7 @@ def results(settings: Settings, store: Store) -> xr.Dataset:
 def rate_ratio(own_rate: xr.DataArray, first: str, second: str) -> xr.DataArray:
     """Each seed's ratio of best rates, as a geometric mean over the depths where both learn."""
     ratio = own_rate.sel(family=first) / own_rate.sel(family=second)
-    return ratio.pipe(np.log).mean("depth").pipe(np.exp)
+    return np.e ** xr.ufuncs.log(ratio).mean("depth")
 
 
 def higher_rate(result: xr.Dataset, kind: str, name: str) -> Check:
