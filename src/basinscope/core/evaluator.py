@@ -20,6 +20,14 @@ from basinscope.core.task import as_score
 from basinscope.errors import BasinscopeError
 
 
+def joined(outputs: list[list[Tensor]]) -> list[Tensor]:
+    """The outputs of all batches as one. Only the first needs to end with the penalty."""
+    *first, penalty = outputs[0]
+    values, tallies, *metrics = zip(first, *outputs[1:], strict=False)
+    each = [torch.stack([value.to(penalty.device) for value in metric]) for metric in metrics]
+    return [torch.cat(values), torch.stack(tallies).sum(0), *each, penalty]
+
+
 class Evaluator:
     """Measures one set of frozen data. Its checks and timings run at the first use."""
 
@@ -58,6 +66,17 @@ class Evaluator:
         if size not in self._pieces:
             self._pieces = {size: self.accounts.pieces(size)}
         return self._pieces[size]
+
+    def larger_pieces(self, growth: int) -> list[Piece]:
+        """`pieces` with `growth` times the examples in each, if the cut makes no difference."""
+        if growth == 1 or not self.accounts.any_cut:
+            return self.pieces
+        return self.accounts.pieces(growth * count(self.pieces[0].batch))
+
+    @property
+    def widest_bytes(self) -> int:
+        """Of one activation, over all the data: a measure of the work that needs no timing."""
+        return self._bytes_per_example * self.data.examples
 
     @torch.no_grad()
     def _time_sizes(self) -> int:
@@ -104,22 +123,37 @@ class Evaluator:
     def _measure(self) -> Measurement:
         pieces, replica = self.pieces, self.replica
         with replica.running(self.mode):
-            values, tallies, metrics = zip(
-                *(self._run(piece.batch) for piece in pieces), strict=True
-            )
-            penalty = float(replica.task.penalty_of(replica.module))
+            found = [self._outputs(piece.batch) for piece in pieces]
+            found[0].append(replica.task.penalty_of(replica.module))
+        return self.summary(pieces, *(total.detach().cpu().numpy() for total in joined(found)))
+
+    def outputs(self, batch: Any) -> list[Tensor]:
+        """A batch's losses, its right answers and their total, its metrics, and the penalty."""
+        found, task = self._outputs(batch), self.replica.task
+        if task.penalty is None:  # `penalty_of` would make a trace depend on the first weight.
+            return [*found, found[0].new_zeros(())]
+        return [*found, task.penalty_of(self.replica.module)]
+
+    def _outputs(self, batch: Any) -> list[Tensor]:
+        values, tally, metrics = self._run(batch)
+        tally = values.new_zeros(2, dtype=torch.long) if tally is None else tally
+        return [values, tally, *metrics.values()]
+
+    def summary(self, pieces: list[Piece], *totals: np.ndarray) -> Measurement:
+        """The measurement, from the `joined` outputs of all `pieces`."""
+        values, tally, *metrics, penalty = totals
         counted = self.shares != 0
-        units, shares = torch.cat(values).cpu().double().numpy()[counted], self.shares[counted]
+        units, shares = values[counted].astype(np.float64), self.shares[counted]
         with np.errstate(invalid="ignore", over="ignore"):
-            loss = float(units @ shares) + penalty
+            loss = float(units @ shares) + float(penalty)
         scalars = {"loss": loss, "loss_se": float(standard_error(units, shares))}
         if self._is_classifier:
-            right, total = torch.stack(tallies).sum(0).tolist()
+            right, total = tally.tolist()
             scalars["accuracy"] = right / total if total and not np.isnan(loss) else np.nan
-        for name in replica.task.metrics:
+        for name, found in zip(self.replica.task.metrics, metrics, strict=True):
             scalars[name] = sum(
-                piece.metric_shares[name] * float(found[name])
-                for piece, found in zip(pieces, metrics, strict=True)
+                piece.metric_shares[name] * float(value)
+                for piece, value in zip(pieces, found, strict=True)
                 if piece.metric_shares[name]
             )
         return Measurement(scalars, units, shares)

@@ -1,10 +1,21 @@
 """Measuring the objective at points of a subspace, on this machine."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
 
+from basinscope.core.fingerprints import fingerprint
 from basinscope.core.measurement import Array, Measurement
 from basinscope.core.objective import Objective
+from basinscope.slices import strategies
+from basinscope.slices.replays import Replay
+from basinscope.slices.strategies import Strategy
 from basinscope.slices.subspaces import Subspace
+
+# Near overflow, the order of the arithmetic decides between a number, infinity and NaN.
+_LARGEST_TRUSTED = 1e15
+
+Found = dict[str, Measurement]
 
 
 class Walker:
@@ -12,11 +23,62 @@ class Walker:
 
     def __init__(self, objective: Objective, subspace: Subspace, expected: int) -> None:
         self._objective, self._subspace, self._expected = objective, subspace, expected
+        self._strategy: Strategy | None = None
+        self._replay: Replay | None = None
 
-    def measure(self, rows: Array) -> Iterator[tuple[int, dict[str, Measurement]]]:
+    def measure(self, rows: Array) -> Iterator[tuple[int, Found]]:
         """Each row's index and its measurements, as they finish."""
-        replica = self._objective.replica
-        replica.load(self._subspace.base)
-        for index, row in enumerate(rows):
-            self._subspace.write(replica.tensors, row.tolist())
-            yield index, self._objective.measure()
+        self._objective.replica.load(self._subspace.base)
+        together = self.prepare().together
+        for start in range(0, len(rows), together):
+            group = rows[start : start + together]
+            for index, found in enumerate(self._replayed(group, together), start):
+                yield index, found or self._plain(rows[index])
+
+    def prepare(self) -> Strategy:
+        """Choose the shortcuts, or repeat an earlier choice, and note them for the result."""
+        objective = self._objective
+        if self._strategy is None:
+            strategy = self._remembered()
+            self._strategy = strategy if self._replay else Strategy()
+        names = self._strategy.names(self._replay) if self._replay else []
+        key = f"shortcuts:{objective.evaluator().name}"
+        if objective.choices.made.get(key, []) != names:
+            objective.choices.revise(key, names)
+        return self._strategy
+
+    def _remembered(self) -> Strategy:
+        objective, subspace = self._objective, self._subspace
+        if not subspace.terms or self._expected < strategies.LEAST_POINTS:
+            return Strategy()
+        objective.settle(subspace.base)
+        if strategies.is_too_short(objective, self._expected):
+            return Strategy()
+
+        def choose() -> dict[str, int]:
+            strategy, self._replay = strategies.choose(objective, subspace, self._expected)
+            return asdict(strategy)
+
+        held_out = objective.held_out and objective.held_out.fingerprint
+        terms = {name: len(each) for name, each in subspace.terms.items()}
+        job = fingerprint([objective.evaluator().name, held_out, self._expected, str(terms)])
+        strategy = Strategy(**objective.choices.remember(f"strategy:{job}", choose))  # type: ignore[arg-type]
+        if strategy.traced and self._replay is None:
+            self._replay = strategies.rebuild(objective, subspace, strategy)
+        return strategy
+
+    def _replayed(self, rows: Array, together: int) -> list[Found | None]:
+        """None for a point that diverges or fails, which the plain path then judges."""
+        if self._replay is not None:
+            with suppress(Exception):
+                return [
+                    found if all(abs(m.loss) < _LARGEST_TRUSTED for m in found.values()) else None
+                    for found in self._replay.measure(rows, together)
+                ]
+            if len(rows) > 1:  # One point must not take the others of its group along.
+                return [self._replayed(row[None], together)[0] for row in rows]
+        return [None] * len(rows)
+
+    def _plain(self, row: Array) -> Found:
+        self._subspace.write(self._objective.replica.tensors, row.tolist())
+        return self._objective.measure()

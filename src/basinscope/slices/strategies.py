@@ -1,0 +1,160 @@
+"""Deciding, by checks and timings on real data, how the points of a slice are measured."""
+
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from basinscope.core.devices import synchronise
+from basinscope.core.measurement import Array, Measurement, named_scalars
+from basinscope.core.objective import Objective
+from basinscope.slices.replays import Replay, evaluators_of
+from basinscope.slices.subspaces import Subspace
+
+# Tracing and checking cost about four runs of a batch and some hundredths of a second.
+LEAST_POINTS, LEAST_RUNS, LEAST_SECONDS = 8, 24, 1.0
+# Compiling takes about half a minute, and saves about a tenth.
+COMPILE_SECONDS = 900.0
+GAIN = 0.95
+# A batch that takes longer than this gains nothing from losing Python's overhead.
+_SMALL_BATCH_SECONDS = 0.01
+_ACTIVATION_BYTES = 2**20
+_GROUP_BYTES = 8 * 2**20
+_GROUPS_TO_REPAY = 8
+
+
+@dataclass(frozen=True)
+class Strategy:
+    traced: bool = False
+    growth: int = 1
+    together: int = 1
+    compiled: bool = False
+
+    def names(self, replay: Replay) -> list[str]:
+        together = [f"{self.together} points at once"] * (self.together > 1)
+        return ["traced", *sorted(replay.shortcuts), *together, *["compiled"] * self.compiled]
+
+
+def is_too_short(objective: Objective, expected: int) -> bool:
+    return expected < LEAST_POINTS or expected * _batches(objective) < LEAST_RUNS
+
+
+def choose(
+    objective: Objective, subspace: Subspace, expected: int
+) -> tuple[Strategy, Replay | None]:
+    """The replica stands at the base of `subspace`, and is left anywhere."""
+    evaluator, timed = objective.evaluator(), partial(_seconds, objective.device)
+    with torch.no_grad(), objective.replica.running(evaluator.mode):
+        run = partial(evaluator.outputs, evaluator.pieces[0].batch)
+        batch_seconds = timed(run)
+        if batch_seconds < 10 * _SMALL_BATCH_SECONDS:
+            batch_seconds = min(timed(run), timed(run))
+    seconds = batch_seconds * _batches(objective) * expected
+    if seconds < LEAST_SECONDS or not _is_finite(subspace):
+        return Strategy(), None
+    probes, is_small = _probes(subspace), batch_seconds < _SMALL_BATCH_SECONDS
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        replay = Replay(objective, subspace)
+        growth = _growth(objective, replay) if is_small else 1
+        if growth > 1:
+            replay = Replay(objective, subspace, growth)
+        is_long = seconds > COMPILE_SECONDS
+        if (replay.shortcuts or is_small or is_long) and replay.agrees(probes[0].tolist()):
+            replay.fill_cache()
+            together = _group_size(replay, probes, expected, timed) if is_small else 1
+            if together == 1 and is_long and (better := _compiled(objective, subspace, replay)):
+                return Strategy(True, growth, compiled=True), better
+            if replay.shortcuts or is_small:
+                return Strategy(True, growth, together), replay
+    return Strategy(), None
+
+
+def rebuild(objective: Objective, subspace: Subspace, strategy: Strategy) -> Replay | None:
+    """What an earlier process chose. This machine may lack something that it had."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        replay = Replay(objective, subspace, strategy.growth)
+        if strategy.compiled:
+            replay = replay.compiled(compiler)
+        if replay.agrees(_probes(subspace)[0].tolist()):
+            replay.fill_cache()
+            return replay
+    return None
+
+
+def compiler(function: Callable[..., Any]) -> Any:
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def _batches(objective: Objective) -> int:
+    return sum(len(evaluator.pieces) for evaluator in evaluators_of(objective).values())
+
+
+def _seconds(device: torch.device, run: Callable[[], Any]) -> float:
+    synchronise(device)
+    start = time.perf_counter()
+    run()
+    synchronise(device)
+    return time.perf_counter() - start
+
+
+def _is_finite(subspace: Subspace) -> bool:
+    """0·NaN would spread from one anchor to another, which the plain path avoids."""
+    return all(term.isfinite().all() for terms in subspace.terms.values() for term in terms)
+
+
+def _probes(subspace: Subspace) -> Array:
+    """Points near the base with some of every term, whichever rows will be asked for."""
+    terms = max(map(len, subspace.terms.values()))
+    probes = np.random.default_rng(0).uniform(0.05, 0.25, (64, terms))
+    probes[:, 0] = 0.85
+    return probes
+
+
+def _growth(objective: Objective, replay: Replay) -> int:
+    """Small batches are joined until their activations would leave the processor's cache."""
+    evaluator = objective.evaluator()
+    if not evaluator.accounts.any_cut:
+        return 1
+    return max(min(_ACTIVATION_BYTES // replay.widest_made, len(evaluator.pieces)), 1)
+
+
+def _group_size(replay: Replay, probes: Array, expected: int, timed: Callable[[Any], float]) -> int:
+    """A group must be faster, agree with single points, and not care about their order."""
+    limit = min(_GROUP_BYTES // replay.widest, expected // _GROUPS_TO_REPAY)
+    size = next((size for size in (64, 32, 16) if size <= limit), 1)
+    if size == 1 or replay.recomputes:
+        return 1
+    rows = probes[:size]
+    with suppress(Exception):  # Not every operation can be vectorised.
+        group, alone = _table(replay.measure(rows, size)), _table(replay.measure(rows[-1:]))
+        turned = _table(replay.measure(np.roll(rows, 1, axis=0), size))
+        if (
+            np.allclose(group[-1:], alone, rtol=1e-4, atol=1e-6, equal_nan=True)
+            and np.array_equal(np.roll(group, 1, axis=0), turned, equal_nan=True)
+            and timed(lambda: replay.measure(rows, size)) / size
+            < GAIN * min(timed(lambda: replay.measure(rows[:1])) for _ in range(3))
+        ):
+            return size
+    return 1
+
+
+def _table(points: list[dict[str, Measurement]]) -> Array:
+    return np.array([list(named_scalars(point).values()) for point in points])
+
+
+def _compiled(objective: Objective, subspace: Subspace, eager: Replay) -> Replay | None:
+    """A compiled replay, if a compiler works here and its code is faster."""
+    row, timed = _probes(subspace)[0].tolist(), partial(_seconds, objective.device)
+    with suppress(Exception):
+        replay = eager.compiled(compiler)
+        if replay.agrees(row):
+            pair = [partial(each.run_batch, each.commonest, row) for each in (replay, eager)]
+            new, old = np.min([[timed(run) for run in pair] for _ in range(5)], axis=0)
+            return replay if new < GAIN * old else None
+    return None
