@@ -175,7 +175,7 @@ def train_curve(
 
 
 def _job_key(objective: Objective, ends: dict[str, Point], options: dict[str, Any]) -> str:
-    if current_job().journal is None:
+    if not current_job().stores:
         return ""  # Nothing is stored, so the weights need not be hashed.
     # The time left differs on a resume, which should find its curve all the same.
     return f"curve {objective.provenance(ends)['weights']} {options | {'seconds': None}}"

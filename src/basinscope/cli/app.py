@@ -4,6 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +13,11 @@ from basinscope import progress
 from basinscope.cli import diagnosis_commands, file_commands, measurement_commands
 from basinscope.cli.study_command import study
 from basinscope.errors import BasinscopeError, BasinscopeWarning
+from basinscope.parallel.launches import launched_rank, take_own_gpu
 from basinscope.version import __version__
+
+# Under torchrun, these share the data out among the ranks.
+_SHARDED = (measurement_commands.eigenvalues, measurement_commands.density)
 
 app = typer.Typer(
     add_completion=False,
@@ -47,17 +52,25 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """Show progress and warnings, and turn bad input into a few lines and status 2."""
+    """Show progress and warnings, and turn bad input and Ctrl-C into a few lines and a status."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
+        rank = launched_rank()
+        if rank and command not in _SHARDED:
+            return  # Rank 0 does it all.
+        if rank is not None:
+            take_own_gpu()
         try:
-            with progress.shown(), warnings.catch_warnings():
+            with nullcontext() if rank else progress.shown(), warnings.catch_warnings():
                 warnings.showwarning = _show_warning
                 command(**arguments)
         except BasinscopeError as error:
             print(f"Error: {error}", file=sys.stderr)
             raise typer.Exit(2) from None
+        except KeyboardInterrupt as interrupt:
+            print("Interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
+            raise typer.Exit(130) from None
 
     return run
 

@@ -38,6 +38,7 @@ def inspect(
     method: options.Method = "autograd",
     memory: options.Memory = None,
     overwrite: options.Overwrite = False,
+    ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> str:
     """One point: minimum or saddle, sharpness, the largest stable learning rate, the surface."""
@@ -59,6 +60,7 @@ def inspect(
             memory=options.bytes_in(memory),
             out=out / "inspect.nc",
             overwrite=overwrite,
+            ray=ray,
         )
     return outputs.write_folder(tree, out, as_json)
 
@@ -74,6 +76,7 @@ def compare(
     curve: Annotated[bool, typer.Option(help="Try training a curve if one remains.")] = True,
     memory: options.Memory = None,
     overwrite: options.Overwrite = False,
+    ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> str:
     """Two or more checkpoints: same basin or not, and whether averaging is safe."""
@@ -94,5 +97,6 @@ def compare(
             memory=options.bytes_in(memory),
             out=out / "compare.nc",
             overwrite=overwrite,
+            ray=ray,
         )
     return outputs.write_folder(tree, out, as_json)

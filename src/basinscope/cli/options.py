@@ -30,6 +30,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print the summary alone, as 
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Start afresh, replacing what the output holds.")
 ]
+Ray = Annotated[
+    str | None,
+    typer.Option(metavar="local|ADDRESS", help="Spread the work over Ray workers."),
+]
 Tolerance = Annotated[
     float | None, typer.Option(help="Evaluate only what this relative error needs, such as 0.02.")
 ]
@@ -79,7 +83,8 @@ def takes_source(command: Callable[..., Any]) -> Callable[..., None]:
         source = Source(**{field.name: arguments.pop(field.name) for field in fields(Source)})
         with redirect_stdout(sys.stderr):
             text = command(source, **arguments)
-        typer.echo(text)
+        if text:
+            typer.echo(text)
 
     parameters = [spec, *own, *shared]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

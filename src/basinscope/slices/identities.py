@@ -2,38 +2,36 @@
 
 import json
 import math
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from basinscope.core import checkpoint_files, nested
-from basinscope.core.batches import Block, Frozen
+from basinscope.core.fingerprints import fingerprint
 from basinscope.core.measurement import named_scalars
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
-from basinscope.errors import BasinscopeError, BasinscopeWarning
-from basinscope.formats.atomic import replacing
+from basinscope.errors import BasinscopeError
 from basinscope.formats.summaries import to_json
 
 # What JSON cannot show of the model and the loss, their values on a few examples do.
 _PROBE_EXAMPLES = 16
+_PROBE_TOLERANCE = 1e-4  # Above the rounding of another device.
+
+OTHER_OUTPUT = "Choose another output, or replace it with overwrite=True (--overwrite)."
 
 
 def identity_of(
     objective: Objective,
     kind: str,
-    digests: Mapping[str, str],
-    point: Point,
+    weights: Mapping[str, Point],
     options: Mapping[str, Any],
 ) -> dict[str, Any]:
+    point = next(iter(weights.values()))
     probe = named_scalars(objective.variant(examples=_PROBE_EXAMPLES).measure(point))
     cut_matters = objective.batchnorm == "batch" and objective.has_batchnorm
     identity = {
         "kind": kind,
-        "weights": list(digests.items()),
+        "weights": [(name, fingerprint(each.values())) for name, each in weights.items()],
         "data": objective.data.fingerprint,
         "held-out data": objective.held_out and objective.held_out.fingerprint,
         "settings": {
@@ -43,17 +41,14 @@ def identity_of(
             "recorded values": sorted(probe),
             **options,
         },
-        "probe": probe["loss"],
+        "probe": {name: probe[name] for name in ("loss", *objective.task.metrics)},
     }
     return dict(json.loads(to_json(identity)))
 
 
 def require_same(stored: Mapping[str, Any], given: Mapping[str, Any], out: Path) -> None:
     if differences := _differences(stored, given):
-        raise BasinscopeError(
-            f"{out} holds other work: {'; '.join(differences)}. "
-            "Choose another output, or replace it with overwrite=True (--overwrite)."
-        )
+        raise BasinscopeError(f"{out} holds other work: {'; '.join(differences)}. {OTHER_OUTPUT}")
 
 
 def _differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
@@ -66,49 +61,17 @@ def _differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[st
         f"the {key} differs" for key in ("data", "held-out data") if stored[key] != given[key]
     ]
     found += [
-        f"{key} was {stored['settings'].get(key)!r} and is now {value!r}"
-        for key, value in given["settings"].items()
-        if stored["settings"].get(key) != value
+        f"{key} was {stored['settings'].get(key)!r} and is now {given['settings'].get(key)!r}"
+        for key in stored["settings"] | given["settings"]
+        if stored["settings"].get(key) != given["settings"].get(key)
     ]
-    then, probe = (math.inf if each["probe"] is None else each["probe"] for each in (stored, given))
-    if not found and not math.isclose(then, probe, rel_tol=1e-3, abs_tol=1e-7):
-        found.append(f"the model or the loss differs (a sample gave {then:.5g}, now {probe:.5g})")
-    return found
+    return found or _probe_differences(stored["probe"], given["probe"])
 
 
-def with_stored_batches(objective: Objective, file: Path, *, is_new: bool) -> Objective:
-    """Data that a second draw would not repeat is stored in `file`, and read back on resume."""
-    splits = [split for split in (objective.data, objective.held_out) if split is not None]
-    if is_new:
-        if not objective.sources.repeatable:
-            _store(splits, file)
-        return objective
-    if not file.exists():
-        return objective
-    stored = checkpoint_files.read(file)
-    same_size = [split.examples for split in splits] == [sum(sum(b[1]) for b in s) for s in stored]
-    if not same_size or objective.sources.repeatable:
-        return objective
-    restored = [_restored(blocks, split) for blocks, split in zip(stored, splits, strict=True)]
-    if all(new.fingerprint == old.fingerprint for new, old in zip(splits, restored, strict=True)):
-        return objective
-    return objective.with_data(*restored)
-
-
-def _store(splits: list[Frozen], file: Path) -> None:
-    stored = [[(list(nested.leaves(b.content)), b.sizes) for b in split.blocks] for split in splits]
-    plain = torch.Tensor | str | int | float | list | tuple | None
-    if not all(isinstance(x, plain) for split in stored for leaves, _ in split for x in leaves):
-        message = "The batches are not plain tensors, so they cannot be stored for a resume."
-        warnings.warn(message, BasinscopeWarning, stacklevel=2)
-        return
-    with replacing(file) as temporary:
-        torch.save(stored, temporary)
-
-
-def _restored(blocks: list[Any], like: Frozen) -> Frozen:
-    def rebuilt(leaves: list[Any]) -> Any:
-        remaining = iter(leaves)
-        return nested.map_leaves(lambda _: next(remaining), like.blocks[0].content)
-
-    return Frozen(tuple(Block(rebuilt(leaves), tuple(sizes)) for leaves, sizes in blocks))
+def _probe_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    for name in given:
+        then, now = (math.inf if each[name] is None else each[name] for each in (stored, given))
+        if not math.isclose(then, now, rel_tol=_PROBE_TOLERANCE, abs_tol=1e-6):
+            what = "the model or the loss" if name == "loss" else f"the metric {name!r}"
+            return [f"{what} differs (a sample gave {then:.6g}, now {now:.6g})"]
+    return []

@@ -14,11 +14,10 @@ from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
 from basinscope.progress import task
 from basinscope.slices.adaptive import Cells, Sampler
-from basinscope.slices.anchors import anchors_of, with_anchors  # noqa: F401
+from basinscope.slices.dispatching import walker_for
 from basinscope.slices.jobs import current_job
 from basinscope.slices.samples import Samples, unpacked
 from basinscope.slices.subspaces import Subspace
-from basinscope.slices.walking import Walker
 
 # What an adaptive slice usually evaluates, for the progress bar and for weighing set-up costs.
 ADAPTIVE_SHARE = 0.2
@@ -41,7 +40,7 @@ def sample_points(
     samples, job = Samples(total, keep_units=keep_units), current_job()
     with task(what, total) as advance:
         for index, point in enumerate(points):
-            if job.journal is None:
+            if not job.stores:
                 samples.put(index, objective.measure(point))
             else:
                 key = _key(objective, keep_units, point.values())
@@ -70,21 +69,22 @@ def sample(
     """
     samples, job = Samples(len(coefficients), keep_units=keep_units), current_job()
     total = expected_points(len(coefficients), tolerance)
-    walker = Walker(objective, subspace, total)
-    stored = job.journal and _key(objective, keep_units, subspace.contents())
+    _audit_at(objective, subspace.base)
+    walker = walker_for(objective, subspace, total)
+    prefix = _key(objective, keep_units, subspace.contents()) if job.stores else ""
 
     def key(cell: int) -> str:
-        return f"{stored} {coefficients[cell].tolist()}"
+        return f"{prefix} {coefficients[cell].tolist()}"
 
     def evaluate(cells: Cells) -> None:
-        for cell in cells if job.journal else ():
-            if job.journal and key(cell) in job.journal.entries:
-                samples.put(cell, unpacked(job.journal.entries[key(cell)]))
+        for cell in cells if job.stores else ():
+            if (record := job.recall(key(cell))) is not None:
+                samples.put(cell, unpacked(record))
                 advance()
         missing = cells[~samples.evaluated[cells]]
         for index, measurements in walker.measure(coefficients[missing]) if len(missing) else ():
-            if job.journal:
-                job.journal.put(key(missing[index]), samples.packed(measurements))
+            if job.stores:
+                job.record(key(missing[index]), samples.packed(measurements))
             samples.put(missing[index], measurements)
             advance()
             job.preview()
@@ -102,6 +102,13 @@ def sample(
 
 def expected_points(cells: int, tolerance: float | None) -> int:
     return cells if tolerance is None else min(cells, max(round(ADAPTIVE_SHARE * cells), 200))
+
+
+def _audit_at(objective: Objective, point: Point) -> None:
+    """Otherwise the first cell would decide, and a resume starts at another one."""
+    objective.replica.load(point)
+    for split in filter(None, (objective.data, objective.held_out)):
+        objective.evaluator(split).accounts  # noqa: B018
 
 
 def _key(objective: Objective, keep_units: bool, weights: Iterable[Any]) -> str:
