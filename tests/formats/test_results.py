@@ -38,6 +38,7 @@ def test_a_dataset_comes_back_identical_and_its_file_is_closed(tmp_path):
     with h5py.File(path, "w"):  # HDF5 refuses this while the file is open
         pass
     xr.testing.assert_identical(loaded, awkward())
+    assert json.dumps(loaded.attrs) == json.dumps(awkward().attrs)
     assert {n: v.dtype.kind for n, v in loaded.variables.items()} == {
         n: v.dtype.kind for n, v in awkward().variables.items()
     }

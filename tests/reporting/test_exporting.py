@@ -28,17 +28,17 @@ def polydata(result, folder, **options):
 
 
 def test_csv_has_a_row_for_each_point_with_every_digit(tmp_path):
-    *points, anchor = csv_rows(bowl(), tmp_path)
+    points = csv_rows(bowl(), tmp_path)
     read = {(float(row["y"]), float(row["x"])): float(row["loss"]) for row in points}
     assert read == bowl().loss.to_series().to_dict()
-    assert (anchor["anchor"], anchor["anchor_loss"], anchor["loss"]) == ("sgd.pt", "0.01", "")
+    assert (len(points), list(points[0])) == (45, ["y", "x", "loss", "evaluated"])
 
 
 def test_csv_keeps_text_as_text_and_negative_numbers_as_numbers(tmp_path):
     line = hill(["=1+1", 'é, "b"']).assign({"@metric": ("alpha", [-1.5] * 5)})
-    rows = csv_rows(xr.DataTree.from_dict({"-a": line}), tmp_path)
-    assert [row["anchor"] for row in rows if row["anchor"]] == ["'=1+1", 'é, "b"']
-    assert (rows[0]["result"], rows[0]["'@metric"], rows[-1]["barrier"]) == ("'-a", "-1.5", "2.0")
+    rows = csv_rows(xr.DataTree.from_dict({"-a": line, "ends": line.drop_dims("alpha")}), tmp_path)
+    assert [row["anchor"] for row in rows] == [""] * 5 + ["'=1+1", 'é, "b"']
+    assert (rows[0]["result"], rows[0]["'@metric"], rows[4]["barrier"]) == ("'-a", "-1.5", "2.0")
 
 
 @pytest.mark.parametrize(

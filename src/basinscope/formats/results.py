@@ -79,6 +79,10 @@ def _read(file: Path, attrs: dict[str, Any]) -> Result:
             where: node.to_dataset().load().drop_encoding()
             for where, node in opened.subtree_with_keys
         }
+    for node in nodes.values():  # plain numbers, as they were saved
+        node.attrs = {
+            k: v.item() if isinstance(v, np.generic) else v for k, v in node.attrs.items()
+        }
     container = nodes["."].attrs.pop(_CONTAINER, "dataset")
     if container == "dataset" and len(nodes) == 1:
         return _restored(nodes["."])

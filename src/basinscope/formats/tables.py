@@ -1,31 +1,29 @@
 """Results as CSV, for spreadsheets."""
 
 import csv
-from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import PathLike, replacing
 
-Row = dict[str, Any]
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def write_csv(datasets: dict[str, xr.Dataset], path: PathLike) -> None:
-    """Write every number: a row for each point, anchor or mode, and a column for each variable.
+    """Write a row for each point, cell or mode, and a column for each variable on those.
 
-    A cell is empty where its column does not apply to its row. Datasets with a name are told
-    apart by the column `result`.
+    Single numbers repeat in every row. Datasets with a name are told apart by the column
+    `result`, and a cell is empty where its column belongs to another of them.
     """
-    rows = [
-        ({"result": name} if name else {}) | row
-        for name, dataset in datasets.items()
-        for row in _rows(dataset)
-    ]
-    header = list(dict.fromkeys(column for row in rows for column in row))
+    tables = [_columns(dataset, name) for name, dataset in datasets.items() if dataset.data_vars]
+    if not tables:
+        raise BasinscopeError(f"Cannot write {path}: the result has no variables.")
+    header = list(dict.fromkeys(column for table in tables for column in table))
     # Without the byte-order mark, Excel misreads names that are not ASCII.
     with (
         replacing(path) as temporary,
@@ -33,19 +31,20 @@ def write_csv(datasets: dict[str, xr.Dataset], path: PathLike) -> None:
     ):
         writer = csv.writer(file)
         writer.writerow(map(_cell, header))
-        writer.writerows([_cell(row.get(column, "")) for column in header] for row in rows)
+        for table in tables:
+            columns = [table.get(column, repeat("")) for column in header]
+            writer.writerows(map(_cell, row) for row in zip(*columns, strict=False))
 
 
-def _rows(dataset: xr.Dataset) -> Iterator[Row]:
-    """The variables that share their dimensions share their rows; the largest come first."""
-    variables = sorted(dataset.data_vars.values(), key=lambda variable: -variable.size)
-    for dims in dict.fromkeys(variable.dims for variable in variables):
-        part = dataset[[variable.name for variable in variables if variable.dims == dims]]
-        columns = dict.fromkeys([*dims, *part.coords, *part.data_vars])
-        arrays = xr.broadcast(*(part[name] for name in columns))
-        flat = (array.transpose(*dims).values.ravel() for array in arrays)
-        for cells in zip(*flat, strict=True):
-            yield dict(zip(map(str, columns), cells, strict=True))
+def _columns(dataset: xr.Dataset, name: str) -> dict[str, np.ndarray]:
+    """The rows are those of the first variable with the most dimensions."""
+    main = max(dataset.data_vars.values(), key=lambda variable: variable.ndim)
+    part = dataset.drop_dims(set(dataset.dims) - set(main.dims))
+    by_rank = sorted(part.data_vars, key=lambda variable: -part[variable].ndim)
+    columns = {"result": np.full(main.size, name)} if name else {}
+    for column in dict.fromkeys([*main.dims, *part.coords, *by_rank]):
+        columns[str(column)] = part[column].variable.set_dims(main.sizes).values.ravel()
+    return columns
 
 
 def _cell(value: Any) -> Any:

@@ -22,7 +22,7 @@ def export(
 ) -> None:
     """Write a result, or the one in a file, in the format that the suffix of `path` names.
 
-    `.csv` holds every number; `.png`, `.svg` and `.pdf` the figure of `plot`; `.h5` is a surface
+    `.csv` has a row a point; `.png`, `.svg` and `.pdf` the figure of `plot`; `.h5` is a surface
     file of tomgoldstein/loss-landscape; `.vtp` is for ParaView. In a `.vtp`, heights are clipped
     at `maximum`, and with `log` then mapped by ln(z + 0.1).
     """

@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
+from matplotlib.collections import Collection
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from basinscope.reporting import style
@@ -37,10 +38,13 @@ class Heights:
         elif self.logarithmic:
             decades = self.high - self.low
             steps = (1, 2, 5) if decades < 2 else (1, 3) if decades < 3.5 else (1,)
-            values = LogLocator(subs=steps, numticks=8).tick_values(10**self.low, 10**self.high)
+            locator = LogLocator(subs=steps, numticks=8)
+            values = np.array(locator.tick_values(10**self.low, 10**self.high))
             heights = np.log10(values)
         else:
-            values = heights = MaxNLocator(6).tick_values(self.low, self.high)
+            values = heights = np.array(
+                MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
+            )
         inside = (heights >= self.low) & (heights <= self.high)
         return heights[inside].tolist(), [f"{value:.10g}" for value in values[inside]]
 
@@ -51,6 +55,7 @@ def draw_heat(axes: Axes, values: xr.DataArray, label: str) -> None:
     y, x = (values[dim].values.astype(float) for dim in values.dims)
     heights = Heights(values)
     axes.grid(False)
+    colours: Collection
     if heights.flat or min(values.shape) < 2 or np.isnan(heights.shown).any():
         axes.set_facecolor(style.MISSING)
         margin = max(abs(heights.low), 1) if heights.flat else 0

@@ -159,7 +159,7 @@ def _dot_measured(axes: Axes, result: xr.Dataset) -> None:
             done[dim].values[at] for dim, at in zip(done.dims, done.values.nonzero(), strict=True)
         )
         axes.plot(
-            x, y, "o", ms=2, color="white", mec=style.INK, mew=0.3, scalex=False, scaley=False
+            x, y, "o", ms=2.5, color="white", mec=style.INK, mew=0.3, scalex=False, scaley=False
         )
 
 

@@ -23,11 +23,12 @@ def mark_points(
     if below:  # under a minimum, a name hides no part of the curve
         axes.set_ylim(bottom=_to_shares(axes).inverted().transform((0, -0.1))[1])
     shares = _to_shares(axes).transform(points)
+    room = (0.03 * max((len(literal(label, 24)) for label in labels), default=0), 0.07)
     placed: list[np.ndarray] = []
     for point, share, label in zip(points, shares, labels, strict=True):
         if not np.isfinite(share).all():
             continue
-        neighbours = sum(bool(np.all(abs(share - other) < (0.3, 0.07))) for other in placed)
+        neighbours = sum(bool(np.all(abs(share - other) < room)) for other in placed)
         placed.append(share)
         right, up = np.where(share < (0.6, 0 if below else 0.85), 1, -1)
         axes.annotate(

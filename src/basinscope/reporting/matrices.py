@@ -15,7 +15,7 @@ _MOST_WITH_VALUES = 8
 def barrier_matrix_panels(result: xr.Dataset) -> list[Panel]:
     barriers = result["barrier"].transpose("first", "second")
     rows, columns = names(result, "first"), names(result, "second")
-    pairs = ~np.eye(*barriers.shape, dtype=bool)
+    pairs = np.eye(len(rows), len(columns)) == 0
     heights = Heights(barriers.where(pairs))
 
     def draw(figure: FigureBase) -> None:
@@ -35,7 +35,8 @@ def barrier_matrix_panels(result: xr.Dataset) -> list[Panel]:
             if "verdict" in result and len(rows) <= 4:
                 text += f"\n{style.literal(result['verdict'].values[i, j], 12)}"
             # Not the colours of the style: these must not change with the theme of a report.
-            colour = "#101010" if cells.norm(heights.shown[i, j]) > 0.55 else "#fefefe"
+            is_bright = heights.shown[i, j] > (heights.low + heights.high) / 2 or heights.flat
+            colour = "#101010" if is_bright else "#fefefe"
             axes.text(j + 0.5, i + 0.5, text, ha="center", va="center", color=colour, fontsize=8.5)
 
     def pair_at(flat: np.intp) -> str:

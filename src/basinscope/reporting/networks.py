@@ -53,7 +53,7 @@ def merge_panels(result: xr.Dataset) -> list[Panel]:
 def branches_panels(result: xr.Dataset) -> list[Panel]:
     stuck, count = result["stuck"].values.astype(bool), result.sizes["branch"]
     bars = [Bar("stuck", stuck.sum(), colour=style.ORANGE), Bar("free", count - stuck.sum())]
-    reading = f"None of the {count} residual branches is stuck at a flat stationary point."
+    reading = f"No residual branch is stuck at a flat stationary point, of {count} found."
     if stuck.any():
         first = names(result, "branch")[int(stuck.argmax())]
         reading = (

@@ -106,7 +106,7 @@ def signed_log_scale(axes: Axes, which: str, linear: float) -> None:
     axis.set_major_formatter(_PLAIN)
 
 
-def percent_tick(share: float, _position: int | None = None) -> str:
+def percent_tick(share: float, _position: float) -> str:
     """A tick formatter for shares from 0 to 1."""
     return f"{round(100 * share, 6):g}%"
 
@@ -120,6 +120,8 @@ def legend(axes: Axes, **options: Any) -> None:
     """A legend above the axes, where it covers no data."""
     handles, labels = axes.get_legend_handles_labels()
     if handles:
-        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 3, "borderaxespad": 0.2}
-        look = {"frameon": False, "fontsize": 9.5, "labelcolor": INK, "columnspacing": 1.2}
-        axes.legend(handles, labels, **(place | look | options))
+        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 3}
+        spacing = {"borderaxespad": 0.2, "columnspacing": 1.2}
+        look: dict[str, Any] = {"frameon": False, "fontsize": 9.5, "labelcolor": INK}
+        look.update(place | spacing | options)
+        axes.legend(handles, labels, **look)
