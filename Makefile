@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test lint docs browser
+.PHONY: demo test lint docs browser bench
 
 demo: $(VENV)/installed
 	$(BIN)/basinscope demo
@@ -20,6 +20,12 @@ lint: $(VENV)/installed-dev
 
 docs: $(VENV)/installed-dev
 	$(BIN)/mkdocs build --strict --quiet
+
+# The peers go into a folder of their own, without their dependencies, so that torch stays as it is.
+bench: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target out/bench/peers \
+		--requirement benchmarks/peers/requirements.txt
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 # The report is tested in the system's Chromium. Without one those tests skip, except in CI.
 browser:

@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from basinscope import optim as optim
     from basinscope.basins.alignment import align as align
     from basinscope.basins.curves import connect as connect
+    from basinscope.basins.curves import train_curve as train_curve
     from basinscope.basins.distance import functional_distance as functional_distance
     from basinscope.basins.merging import merge as merge
+    from basinscope.basins.repair import repaired_line as repaired_line
     from basinscope.core.checkpoints import load_weights as load_weights
     from basinscope.core.objective import Objective as Objective
     from basinscope.curvature.dense import spectrum as spectrum
@@ -63,11 +65,13 @@ _HOMES = {
     "plane": "slices.planes",
     "plot": "reporting.figures",
     "profile": "slices.lines",
+    "repaired_line": "basins.repair",
     "report": "reporting.page",
     "save": "formats.results",
     "spectrum": "curvature.dense",
     "surface": "slices.surfaces",
     "trace": "curvature.traces",
+    "train_curve": "basins.curves",
     "trajectory": "slices.trajectories",
     "zero_start": "training.residual_start",
 }

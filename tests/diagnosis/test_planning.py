@@ -52,3 +52,11 @@ def test_work_that_falls_behind_is_cut(monkeypatch):
     monkeypatch.setattr(planning.time, "monotonic", lambda: late)
     assert plan.steps["picture"].count
     assert (plan.allowed("needed"), plan.allowed("picture")) == (10, 0)
+
+
+def test_time_that_was_not_needed_goes_to_what_did_not_fit():
+    plan = Plan(OBJECTIVE, 100, 10)
+    plan.add(Want("skipped", "points", 0.9, 0.1, 70, 5))
+    plan.add(Want("picture", "points", 0.1, 0.1, 700, 25))
+    assert plan.steps["picture"].count == 0
+    assert 25 <= plan.allowed("picture") <= 75

@@ -1,6 +1,7 @@
 """The attributes that every result carries: what it is and where it came from."""
 
 import json
+import sys
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 KIND = "kind"
 FORMAT_VERSION = 1
+_LIBRARIES = ("torch", "numpy", "scipy", "xarray", "transformers", "peft")
 
 
 class Source(Protocol):
@@ -23,9 +25,11 @@ class Source(Protocol):
     def provenance(self, weights: Mapping[str, Mapping[str, "Tensor"]]) -> dict[str, Any]: ...
 
 
-@cache
+_version_of = cache(version)
+
+
 def _versions() -> str:
-    libraries = {name: version(name) for name in ("torch", "numpy", "scipy", "xarray")}
+    libraries = {name: _version_of(name) for name in _LIBRARIES if name in sys.modules}
     return json.dumps({"basinscope": __version__, **libraries})
 
 

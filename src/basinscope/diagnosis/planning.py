@@ -54,17 +54,29 @@ class Want:
     def seconds(self, examples: int, count: int) -> float:
         return self.cost * examples * self.repeats * (count + self.overhead) if count else 0.0
 
+    def count_within(self, seconds: float, examples: int) -> int:
+        each = self.cost * examples * self.repeats
+        count = min(self.wanted, int(seconds / each - self.overhead))
+        return count if count >= self.least else 0 if self.optional else self.least
+
 
 @dataclass(frozen=True)
 class Step:
-    name: str
-    unit: str
+    want: Want
     examples: int
     count: int
-    least: int
-    optional: bool
-    repeats: int
-    seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.want.seconds(self.examples, self.count)
+
+    def __str__(self) -> str:
+        times = f"{self.want.repeats} × " if self.want.repeats > 1 else ""
+        what = (
+            f"up to {times}{self.count} {self.want.unit} on {self.examples:,} examples, "
+            f"{max(self.seconds, 1):.0f} s"
+        )
+        return f"{self.want.name:<24}{what if self.count else 'only if time is left'}"
 
 
 class Plan:
@@ -92,7 +104,9 @@ class Plan:
             return self.record()
 
         steps = current_job().remember("plan", made)["steps"]
-        self.steps = {step["name"]: Step(**step) for step in steps}
+        self.steps = {
+            s["want"]["name"]: Step(Want(**s["want"]), s["examples"], s["count"]) for s in steps
+        }
         say(str(self))
 
     def add(self, *wants: Want, at_most: int | None = None, whole: bool = False) -> None:
@@ -103,22 +117,9 @@ class Plan:
         examples = most if whole else self._examples(wants, room, most)
         for want in wants:
             self._spare += pool * want.share
-            each = want.cost * examples * want.repeats
-            count = min(want.wanted, int(self._spare / each - want.overhead))
-            if count < want.least:
-                count = 0 if want.optional else want.least
-            seconds = want.seconds(examples, count)
-            self._spare -= seconds
-            self.steps[want.name] = Step(
-                want.name,
-                want.unit,
-                examples,
-                count,
-                want.least,
-                want.optional,
-                want.repeats,
-                seconds,
-            )
+            step = Step(want, examples, want.count_within(self._spare, examples))
+            self._spare -= step.seconds
+            self.steps[want.name] = step
 
     def _examples(self, wants: tuple[Want, ...], room: float, most: int) -> int:
         """Counts give way before the examples fall below the usual least."""
@@ -144,10 +145,12 @@ class Plan:
     def _fitting(self, name: str) -> int:
         step, names = self.steps[name], list(self.steps)
         ahead = sum(self.steps[later].seconds for later in names[names.index(name) :])
-        if not step.count or ahead <= 0.9 * self.seconds_left:
+        left = max(self.seconds_left, 0)
+        if not step.count:  # Stages that were not needed may have left it room.
+            return step.want.count_within(PLANNED_SHARE * left - ahead, step.examples)
+        if ahead <= 0.9 * left:
             return step.count
-        count = int(step.count * 0.9 * self.seconds_left / ahead)
-        return count if count >= step.least else 0 if step.optional else step.least
+        return step.want.count_within(0.9 * left * step.seconds / ahead, step.examples)
 
     def record(self) -> dict[str, Any]:
         steps = [asdict(step) for step in self.steps.values()]
@@ -155,13 +158,7 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"Plan for a budget of {self.budget:g} s, with {self.available:,} examples:"]
-        for step in self.steps.values():
-            times = f"{step.repeats} × " if step.repeats > 1 else ""
-            what = (
-                f"up to {times}{step.count} {step.unit} on {step.examples:,} examples, "
-                f"{max(step.seconds, 1):.0f} s"
-            )
-            lines.append(f"  {step.name:<24}{what if step.count else 'left out: it does not fit'}")
+        lines += [f"  {step}" for step in self.steps.values()]
         if sum(step.seconds for step in self.steps.values()) > self.seconds_left:
             lines.append("Even the least that gives a verdict will take longer than the budget.")
         return "\n".join(lines)

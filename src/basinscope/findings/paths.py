@@ -85,7 +85,8 @@ def _evidence(stages: Mapping[str, Barrier]) -> str:
     first = next(iter(stages.values()))
     sentences = [f"{_STAGES[name]}, {_barrier_in_words(found)}." for name, found in stages.items()]
     data = "held-out data" if first.held_out else "the given data"
-    return " ".join([*sentences, f"The threshold is {number(first.threshold)}, on {data}."])
+    losses = f"Their losses are {' and '.join(map(number, first.ends))}."
+    return " ".join([losses, *sentences, f"The threshold is {number(first.threshold)}, on {data}."])
 
 
 def relation_findings(relation: Relation, *, recomputed: bool) -> list[Finding]:

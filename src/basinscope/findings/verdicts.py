@@ -34,6 +34,7 @@ class Barrier:
     high: float
     threshold: float
     held_out: bool
+    ends: tuple[float, ...]  # The losses there.
 
 
 def judge_path(path: xr.Dataset, threshold: float | None = None) -> Barrier:
@@ -55,7 +56,7 @@ def judge_path(path: xr.Dataset, threshold: float | None = None) -> Barrier:
         verdict = DIFFERENT
     else:
         verdict = SAME if high < threshold else UNDECIDED
-    return Barrier(verdict, value, se, low, high, threshold, bool(prefix))
+    return Barrier(verdict, value, se, low, high, threshold, bool(prefix), tuple(ends.tolist()))
 
 
 @dataclass(frozen=True)
