@@ -35,9 +35,9 @@ def batch_statistics(layers: Sequence[_BatchNorm], *, record: bool = False) -> I
             layer.training, layer.track_running_stats, layer.momentum = state
 
 
-def statistics_batches(data: Frozen, bytes_per_example: int) -> list[Any]:
+def statistics_batches(data: Frozen, bytes_per_example: int, size: int | None = None) -> list[Any]:
     """As few batches as fit. They interleave, so that each is a fair sample of sorted data."""
-    size = max(ONE_BATCH_BYTES // max(bytes_per_example, 1), 16)
+    size = size or max(ONE_BATCH_BYTES // max(bytes_per_example, 1), 16)
     batches = []
     for block in data.blocks:
         parts = ceil(block.examples / size)

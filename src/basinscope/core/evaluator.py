@@ -1,6 +1,7 @@
 """The one evaluator under every slice: the loss at the replica's weights, without a graph."""
 
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from basinscope.core.per_example import PerExample
 from basinscope.core.replica import Replica
 from basinscope.core.task import as_score
 from basinscope.errors import BasinscopeError
+
+_LEAST_FOR_STATISTICS = 4
 
 
 def joined(outputs: list[list[Tensor]]) -> list[Tensor]:
@@ -84,13 +87,15 @@ class Evaluator:
         with self.replica.running():
             return tuning.choose_size(self._run, self.data, limit, self.replica.device)
 
-    @cached_property
+    @property
     def statistics_batches(self) -> list[Any]:
         if not self.data.divisible or (
             self.accounts.batch_size is None and not self.accounts.per_example
         ):
             return self.data.cut()
-        return batchnorm.statistics_batches(self.data, self._bytes_per_example)
+        # Only running out of memory makes this choice.
+        size = self._choices.made.get(f"statistics batch size:{self.name}")
+        return batchnorm.statistics_batches(self.data, self._bytes_per_example, size)
 
     @cached_property
     def shares(self) -> np.ndarray:
@@ -100,9 +105,21 @@ class Evaluator:
         return np.array([piece.share for piece in self.pieces])
 
     def recompute_statistics(self, replica: Replica) -> None:
+        """Running out of device memory halves the batches here too."""
         batches = self.statistics_batches
-        with replica.running():
-            batchnorm.recompute(replica.norm_layers, batches, replica.forward)
+        while True:
+            try:
+                with replica.running():
+                    return batchnorm.recompute(replica.norm_layers, batches, replica.forward)
+            except torch.OutOfMemoryError as error:
+                half = max(ceil(max(map(count, batches)) / 2), _LEAST_FOR_STATISTICS)
+                self._choices.revise(f"statistics batch size:{self.name}", half)
+                before, batches = len(batches), self.statistics_batches
+                if len(batches) <= before:
+                    raise BasinscopeError(
+                        f"{replica.device} ran out of memory for the batch-norm statistics, and "
+                        'the batch cannot be halved. Use batchnorm="keep", or shorter examples.'
+                    ) from error
 
     def measure(self) -> Measurement:
         """Running out of device memory halves the batch, if the cut makes no difference."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Unpack
 
 import numpy as np
+import torch
 
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
@@ -31,11 +32,14 @@ def eigenvalue_map(
     tol: float = 1e-2,
     floor: float = 0.1,
     max_products: int = 100,
+    earlier: Point | None = None,
+    keep: Callable[[Point], None] | None = None,
     **matrix: Unpack[MatrixOptions],
 ) -> EigenvalueMap:
     """Both ends of the spectrum at `point_at((row, column))`, for a grid of `shape`.
 
     The grid is walked back and forth, so that each point starts from a neighbour's eigenvectors.
+    After each point, `keep` gets tensors from which a later call goes on, as `earlier`.
     """
     goal = Goal(1, "both", tol, floor)
     found = EigenvalueMap(
@@ -44,8 +48,12 @@ def eigenvalue_map(
     columns = range(shape[1])
     walk = [(row, column) for row in range(shape[0]) for column in columns[:: (-1) ** row]]
     operator = hessian(objective, point_at(walk[0]), **matrix)
-    start = None
-    for visit, cell in enumerate(track(walk, "Eigenvalue map")):
+    start, done = None, 0
+    if earlier is not None:
+        found = EigenvalueMap(*(earlier[name].numpy() for name in found._fields))
+        start, done = earlier["start"].to(operator.device), int(earlier["visits"])
+    for visit in track(range(done, len(walk)), "Eigenvalue map"):
+        cell = walk[visit]
         operator.move_to(point_at(cell))
         try:
             pairs = eigenpairs(
@@ -56,4 +64,7 @@ def eigenvalue_map(
         found.max_eigenvalue[cell], found.min_eigenvalue[cell] = pairs.values
         found.converged[cell], found.products[cell] = pairs.converged, pairs.products
         start = pairs.vectors
+        if keep is not None:
+            arrays = {name: torch.from_numpy(array) for name, array in found._asdict().items()}
+            keep(arrays | {"start": start.clone(), "visits": torch.tensor(visit + 1)})
     return found

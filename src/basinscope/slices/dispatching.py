@@ -99,7 +99,7 @@ class Dispatcher:
 
     def _share(self) -> None:
         objective, splits = self._objective, self._splits()
-        self._pool.share("model", 0, (objective.replica.module, objective.task))
+        self._pool.share("model", objective.replica, (objective.replica.module, objective.task))
         names = [fingerprint([s.fingerprint, *(b.sizes for b in s.blocks)]) for s in splits]
         for name, split in zip(names, splits, strict=True):
             self._pool.share(name, 0, split.blocks)
@@ -138,7 +138,7 @@ class Assignment:
 
     def begin(self, held: dict[str, Any]) -> Walker:
         splits = [Frozen(held[name]) for name, _ in self.splits]
-        if "objective" not in held:
+        if "model" in held:
             held["objective"] = self._rebuilt(*held.pop("model"), splits[0])
         objective = held["objective"].with_data(*splits).variant(batchnorm=self.batchnorm)
         objective.replica.changes_batches = self.changes_batches

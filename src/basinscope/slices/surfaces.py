@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias, Unpack
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 import xarray as xr
@@ -15,7 +15,7 @@ from basinscope.core.fingerprints import fingerprint
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point, Weights
 from basinscope.curvature.extremes import eigenpairs
-from basinscope.curvature.maps import eigenvalue_map
+from basinscope.curvature.maps import EigenvalueMap, eigenvalue_map
 from basinscope.curvature.operators import hessian
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.formats.atomic import PathLike
@@ -88,14 +88,33 @@ def surface(
             warnings.warn(_ZERO_DIRECTIONS, BasinscopeWarning, stacklevel=2)
         cell_x, cell_y = grids.mesh(x, y)
         result = section.measure(objective, subspace, [np.ones_like(cell_x), cell_x, cell_y])
-        if not eigenvalues:
-            return result
-        ends = eigenvalue_map(
-            objective, lambda c: subspace.at((1, x[c[1]], y[c[0]])), (len(y), len(x))
-        )
-        return result.assign({key: (("y", "x"), array) for key, array in ends._asdict().items()})
+        return _with_eigenvalues(result, objective, subspace) if eigenvalues else result
 
     return run_job(objective, "surface", anchors, options, work, **run)
+
+
+def _with_eigenvalues(losses: xr.Dataset, objective: Objective, subspace: Subspace) -> xr.Dataset:
+    job, x, y = current_job(), losses["x"].values, losses["y"].values
+    state = job.recall_tensors("eigenvalue map") or {}
+
+    def mapped(arrays: Mapping[str, Any]) -> xr.Dataset:
+        names = [name for name in EigenvalueMap._fields if name in arrays]
+        return losses.assign({name: (("y", "x"), np.asarray(arrays[name])) for name in names})
+
+    def keep(latest: Point) -> None:
+        job.record_tensors("eigenvalue map", latest)
+        state.update(latest)
+        job.preview()
+
+    with job.showing(lambda _: mapped(state)):
+        ends = eigenvalue_map(
+            objective,
+            lambda cell: subspace.at((1, x[cell[1]], y[cell[0]])),
+            (len(y), len(x)),
+            earlier=state or None,
+            keep=keep if job.stores else None,
+        )
+    return mapped(ends._asdict())
 
 
 def _is_named(directions: Directions) -> bool:
