@@ -51,6 +51,7 @@ class Paths:
     depth: Depth = 16
     tanh_depth: Depth = 8
     snapshots: Count = 22
+    tanh_snapshots: Count = 11
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Activations:
 class Pooling:
     """Question c. Depths count the layers of both stages."""
 
-    depths: tuple[ConvDepth, ...] = (4, 16, 64)
+    depths: tuple[ConvDepth, ...] = (4, 16, 32)
     spectrum_depths: tuple[ConvDepth, ...] = (4, 8, 16)
     rates: tuple[Positive, ...] = _powers(10**0.5, -5, 0)
     mid: Name = "identity"
@@ -126,7 +127,7 @@ SCALES = {
         depths=(2, 8),
         linear_rates=_powers(4, -3, 0),
         nonlinear_rates=_powers(4, -2, 0),
-        paths=Paths(depth=2, tanh_depth=2, snapshots=5),
+        paths=Paths(depth=2, tanh_depth=2, snapshots=5, tanh_snapshots=4),
         activations=Activations(names=("relu",), depth=2, spectrum_depths=(2, 4), rates=(0.1, 0.3)),
         pooling=Pooling(depths=(4, 8), spectrum_depths=(4, 8), rates=(0.03, 0.1)),
         escape=Escape(1, 0.2, 400, scales=(0.02, 0.05, 0.1), trained_scales=(0.01, 1.0)),
@@ -137,7 +138,7 @@ SCALES = {
         setup=Setup(examples=60_000, seeds=10),
         depths=(2, 4, 8, 16, 32, 64, 128),
         nonlinear_rates=_powers(2, -12, 2),
-        paths=Paths(tanh_depth=16, snapshots=60),
+        paths=Paths(tanh_depth=16, snapshots=60, tanh_snapshots=60),
         activations=Activations(depth=64, rates=_powers(2, -12, 2)),
         pooling=Pooling(
             depths=(4, 8, 16, 32, 64), spectrum_depths=(4, 8, 16, 32), rates=_powers(2, -12, 2)

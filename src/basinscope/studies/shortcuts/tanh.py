@@ -19,7 +19,7 @@ def trainings(settings: Settings) -> dict[str, Training]:
     depth = settings.paths.tanh_depth
     nets = {mid: family("2-shortcut", depth, settings.scale, mid) for mid in COLOURS}
     sweeps = tuple(sweep(settings, net) for net in nets.values())
-    return {mid: Training(net, sweeps, settings.paths.snapshots) for mid, net in nets.items()}
+    return {mid: Training(net, sweeps, settings.paths.tanh_snapshots) for mid, net in nets.items()}
 
 
 def runs(settings: Settings) -> list[Along]:
