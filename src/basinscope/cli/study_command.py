@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from basinscope.cli import options
+
 
 def study(
     name: Annotated[str, typer.Argument(help="optimizers or shortcuts.")],
@@ -20,6 +22,7 @@ def study(
     experiment: Annotated[
         list[str] | None, typer.Option(help="Run only this experiment. May be repeated.")
     ] = None,
+    ray: options.Ray = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what it would cost, and stop.")
     ] = False,
@@ -39,7 +42,7 @@ def study(
 
     from basinscope.studies.runner import run_study
 
-    summary = run_study(name, scale=scale, out=out, config=config, experiments=chosen)
+    summary = run_study(name, scale=scale, out=out, config=config, experiments=chosen, ray=ray)
     typer.echo(json.dumps(summary, indent=1) if as_json else _verdicts(summary, out))
 
 

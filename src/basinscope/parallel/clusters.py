@@ -69,14 +69,11 @@ def loopback_only(lifetime: ExitStack) -> Iterator[dict[str, Any]]:
     # Even with statistics off, a head asks the metadata servers of three clouds where it is,
     # unless it finds this file in its home. Workers get the real home back.
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    with suppress(OSError):  # Ray keeps its token there, one for all of a user's local clusters.
-        (Path.home() / ".ray").mkdir(exist_ok=True)
-        Path(folder, ".ray").symlink_to(Path.home() / ".ray")
     home = {"HOME": folder, "USERPROFILE": folder, "PYTHONUSERBASE": site.getuserbase()}
     # This process has read the first variable already, on importing Ray.
     lifetime.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
     constants.ENABLE_RAY_CLUSTER = False
-    with _environment(_LOOPBACK | home):
+    with _environment(_LOOPBACK | home | _usual_token()):
         yield {
             "include_dashboard": False,
             "object_store_memory": OBJECT_STORE_BYTES,
@@ -84,6 +81,18 @@ def loopback_only(lifetime: ExitStack) -> Iterator[dict[str, Any]]:
             "resources": {"TPU": 0},  # Detecting these asks a metadata server too.
             "_temp_dir": folder,
         }
+
+
+def _usual_token() -> dict[str, str]:
+    """Ray keeps one token in the real home, and a process can use only one."""
+    if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        return {}
+    with suppress(ImportError, RuntimeError):  # An early version, or a home that is read-only.
+        from ray._private.authentication import authentication_token_setup
+
+        authentication_token_setup.ensure_token_if_auth_enabled()
+    path = Path.home() / ".ray" / "auth_token"
+    return {"RAY_AUTH_TOKEN_PATH": str(path)} if path.exists() else {}
 
 
 def _initialise(ray: ModuleType, address: str, options: Mapping[str, Any]) -> None:

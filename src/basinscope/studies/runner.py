@@ -1,16 +1,19 @@
 """Carry out a plan, an experiment at a time."""
 
 import dataclasses
+import errno
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from basinscope.errors import BasinscopeError
+from basinscope.parallel.ranks import alone
 from basinscope.progress import say, track
 from basinscope.studies.definition import Experiment, Outcome, Study
+from basinscope.studies.dispatching import finishing
 from basinscope.studies.outputs import write_experiment, write_study
 from basinscope.studies.planning import Config, Plan, plan_study, record_of
 from basinscope.studies.runs import NotStored
@@ -23,23 +26,42 @@ def run_study(
     out: str | PathLike[str],
     config: Config = None,
     experiments: Sequence[str] = (),
+    ray: str | None = None,
 ) -> dict[str, Any]:
     """Do the runs that `out` lacks, write the summaries and the report, and return the summary.
 
     The summary covers every experiment that has ended under these settings, not only
-    those asked for. Repeating the call after an interruption resumes.
+    those asked for. Repeating the call after an interruption resumes. With `ray`, "local" or a
+    cluster's address, the runs are done side by side.
     """
     plan = plan_study(study, scale=scale, out=out, config=config, experiments=experiments)
     _prepare_folder(plan)
     say(str(plan))
     outcomes = {}
-    for step in (step for step in plan.steps if not step.recorded):
-        name = step.experiment.name
-        for run in track(step.to_do, name):
-            plan.store.folder(run)
-        outcomes[name] = step.experiment.conclude(plan.settings, plan.store)
-        write_experiment(plan, step.experiment, outcomes[name])
+    to_do, ended = [run for step in plan.steps for run in step.to_do], set()
+    with alone(), _resumable(plan), finishing(to_do, plan.store, ray) as keys:
+        for step in (step for step in plan.steps if not step.recorded):
+            name = step.experiment.name
+            for run in track(step.to_do, name):
+                while run.key not in ended:
+                    ended.add(next(keys))
+            outcomes[name] = step.experiment.conclude(plan.settings, plan.store)
+            write_experiment(plan, step.experiment, outcomes[name])
     return write_study(plan, _with_earlier(plan, outcomes))
+
+
+@contextmanager
+def _resumable(plan: Plan) -> Iterator[None]:
+    kept = f"Finished runs are kept in {plan.out}. Run the same again to resume."
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(kept)
+        raise
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise BasinscopeError(f"The disk is full. {kept}") from error
 
 
 def _prepare_folder(plan: Plan) -> None:

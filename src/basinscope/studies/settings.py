@@ -26,15 +26,19 @@ class Bound:
 Count = Annotated[int, Bound("at least 1", lambda value: value >= 1)]
 Positive = Annotated[float, Bound("above 0", lambda value: value > 0)]
 
+MAX_BYTES = 2**20
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
 
 def read_overrides(path: Path) -> dict[str, Any]:
     """The tables of a TOML file, as any editor may have saved it."""
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BasinscopeError(f"Cannot read the settings in {path}: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise BasinscopeError(f"{path} is over the limit of 1 MiB. Is it the file of settings?")
     encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
         text = raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
@@ -42,7 +46,7 @@ def read_overrides(path: Path) -> dict[str, Any]:
         return tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))
     except UnicodeDecodeError:
         raise BasinscopeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:  # Also for endless digits or brackets.
         raise BasinscopeError(
             f"{path} is not valid TOML: {error}. Write one `key = value` a line."
         ) from None
@@ -178,6 +182,8 @@ def _mapping(value: Mapping, hint: Any, current: Mapping, key: str, everywhere: 
 
 
 def _scalar(value: Any, kind: type, current: Any, key: str) -> Any:
+    if type(value) is int and abs(value) >= 2**63:
+        raise BasinscopeError(f"The setting {key} is too large: TOML's integers have 64 bits.")
     if kind is float and type(value) is int:
         value = float(value)
     if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
