@@ -125,6 +125,10 @@ def test_names_are_not_mathematics_whatever_the_users_settings():
         assert dict(matplotlib.rcParams) == before
 
 
+def test_a_folder_that_all_names_share_is_left_out():
+    assert "From a/last.pt to ab/last.pt" in reading(hill(["runs/a/last.pt", "runs/ab/last.pt"]))
+
+
 def test_a_tree_has_the_panels_of_its_leaves_in_order():
     leaves = {"line": hill().assign_attrs(title="SGD to Adam"), "a/around": bowl()}
     figure = plot(xr.DataTree.from_dict(leaves))

@@ -90,7 +90,7 @@ def curve_panel(
             losses = result.get(
                 "anchor_loss", [_loss_at(result["loss"], at) for at in places.values]
             )
-            mark_points(top, places, losses, names(result), below=True)
+            mark_points(top, places, losses, names(result), on_curve=True)
         style.legend(top, ncols=4)
         if has_accuracy:
             _draw_accuracies(bottom, result, str(dim))

@@ -14,14 +14,15 @@ _LINE = 15  # points between two names that would collide
 
 
 def mark_points(
-    axes: Axes, x: ArrayLike, y: ArrayLike, labels: Sequence[str], *, below: bool = False
+    axes: Axes, x: ArrayLike, y: ArrayLike, labels: Sequence[str], *, on_curve: bool = False
 ) -> None:
     """Mark and name points. Names lean toward the middle, so that they stay inside the axes."""
     points = np.column_stack([finite(x), finite(y)])
     axes.plot(*points.T, "o", color="white", mec=INK, mew=1.4, ms=7, zorder=5, clip_on=False)
     axes.autoscale_view()
-    if below:  # under a minimum, a name hides no part of the curve
-        axes.set_ylim(bottom=_to_shares(axes).inverted().transform((0, -0.1))[1])
+    if on_curve:  # room for names under the low points and over the high ones
+        top = 1.1 if (_to_shares(axes).transform(points)[:, 1] > 0.85).any() else 1
+        axes.set_ylim(*_to_shares(axes).inverted().transform([(0, -0.1), (0, top)])[:, 1])
     shares = _to_shares(axes).transform(points)
     room = (0.03 * max((len(literal(label, 24)) for label in labels), default=0), 0.07)
     placed: list[np.ndarray] = []
@@ -30,11 +31,12 @@ def mark_points(
             continue
         neighbours = sum(bool(np.all(abs(share - other) < room)) for other in placed)
         placed.append(share)
-        right, up = np.where(share < (0.6, 0 if below else 0.85), 1, -1)
+        right = 1 if share[0] < 0.6 else -1
+        up = 1 if (share[1] > 0.6 if on_curve else share[1] < 0.85) else -1
         axes.annotate(
             literal(label, 24),
             tuple(point),
-            xytext=(right * (-4 if below else 7), up * (8 + _LINE * neighbours)),
+            xytext=(right * (-4 if on_curve else 7), up * (8 + _LINE * neighbours)),
             textcoords="offset points",
             ha="left" if right > 0 else "right",
             va="bottom" if up > 0 else "top",

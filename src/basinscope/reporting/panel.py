@@ -50,7 +50,14 @@ def names(result: xr.Dataset, coordinate: str = "anchor") -> list[str]:
     """The names along a coordinate, short enough for a sentence."""
     if coordinate not in result.coords:
         return []
-    return [shortened(name, 40) for name in np.atleast_1d(result[coordinate].values)]
+    found = [str(name) for name in np.atleast_1d(result[coordinate].values)]
+    # A folder or an organisation that all share tells none of them apart.
+    while len(found) > 1 and "/" in found[0]:
+        folder = found[0].partition("/")[0] + "/"
+        if not all(name.startswith(folder) for name in found):
+            break
+        found = [name.removeprefix(folder) for name in found]
+    return [shortened(name, 40) for name in found]
 
 
 def table_along(

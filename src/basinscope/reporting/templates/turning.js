@@ -59,18 +59,20 @@
   function show() {
     const scene = scenes[choice.selectedIndex];
     const [tickvals, ticktext] = scene.ticks;
-    const away = stage.clientWidth < 600 ? 1.45 : 1.1;
+    const narrow = stage.clientWidth < 600;
+    const away = narrow ? 1.45 : 1.1;
+    const height = scene.logarithmic ? "loss, log scale" : "loss";
     const [x, y] = scene.corner.map((sign) => sign * away);
     const layout = {
       margin: { l: 0, r: 0, t: 0, b: 0 },
       paper_bgcolor: colour("--card"),
-      font: { family: "system-ui, sans-serif", size: 11 },
+      font: { family: "system-ui, sans-serif", size: narrow ? 9 : 11 },
       showlegend: false,
       uirevision: choice.selectedIndex + 1,
       scene: {
         xaxis: axis(scene.labels[0]),
         yaxis: axis(scene.labels[1]),
-        zaxis: { ...axis(scene.logarithmic ? "loss, log scale" : "loss"), tickvals, ticktext },
+        zaxis: { ...axis(narrow ? "" : height), tickvals, ticktext },
         aspectratio: { x: 1, y: 1, z: 0.6 },
         camera: { eye: { x: 0.9 * x, y: 1.3 * y, z: 0.85 * away }, center: { z: -0.15 } },
         annotations: scene.marks ? labels(scene.marks) : [],
