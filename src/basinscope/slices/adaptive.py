@@ -1,8 +1,7 @@
 """Choosing the points of a slice that interpolation cannot supply.
 
-The loss is fitted by cubic radial bases after the map asinh(loss / floor), in which a difference
-is a relative error for large losses and an absolute one near zero. Each round evaluates the cells
-that the fit is least sure of, and some at random. Since the fit had not seen them, they test it.
+Each round evaluates the cells that the fit is least sure of, and some at random. Since the fit had
+not seen them, they test it. Sampling ends when the latest tests pass and no cell is in doubt.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -12,19 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.interpolate import RBFInterpolator
 from scipy.spatial import KDTree
-from scipy.spatial.distance import cdist
 
 from basinscope.core.measurement import Array
+from basinscope.slices.interpolation import Fit, relative_errors
 from basinscope.slices.samples import Samples
 
 Cells = NDArray[np.intp]
 
-FLOOR = 0.01  # Under this loss, the tolerance is on tolerance·FLOOR instead of on the ratio.
 _FIRST_SIDE = 7
-_GROWTH = 0.12
+_GROWTH = 0.07
+_RANDOM_EVERY = 6
 _CLEAN_ROUNDS = 2
-_MARGIN = 0.7  # Fresh points must come this far inside the tolerance, to cover the unseen rest.
-_MOST_FITTED = 3000  # The fit's cost is cubic, so a surface that needs more is evaluated whole.
+_DOUBTS_IN_TOLERANCE = 3.0
+# A slice that needs more than this is evaluated whole: the fit's cost is cubic.
+_MOST_SHARE, _MOST_FITTED = 0.6, 2000
+_FLAT = 1e-5  # Losses this close differ by rounding, and say nothing of what lies between.
 
 
 @dataclass(frozen=True)
@@ -37,30 +38,34 @@ class Sampler:
         self, samples: Samples, evaluate: Callable[[Cells], None], first: Iterable[int] = ()
     ) -> None:
         """Evaluate the cells that are needed, `first` among them, and interpolate the others."""
-        places = self._places()
+        places, anchors = self._places(), np.fromiter(first, np.intp)
         generator = np.random.default_rng(self.seed)
-        evaluate(np.union1d(self._coarse_cells(), np.fromiter(first, np.intp)))
-        recent: list[float] = []
-        while not samples.evaluated.all():
-            heights, done = _heights(samples), np.flatnonzero(samples.evaluated)
-            usable = done[np.isfinite(heights[done]).all(axis=1)]
-            if not _FIRST_SIDE - 2 <= len(usable) <= _MOST_FITTED or _is_degenerate(places[usable]):
-                evaluate(np.flatnonzero(~samples.evaluated))
-            elif len(unsafe := _near_divergence(places, samples.evaluated, done, usable)):
+        evaluate(np.union1d(self._coarse_cells(), anchors))
+        passed: list[float] = []  # The errors of the latest rounds, since one last failed.
+        while len(missing := np.flatnonzero(~samples.evaluated)):
+            losses = _losses(samples)
+            usable = np.flatnonzero(np.isfinite(list(losses.values())).all(axis=0))
+            if not _can_fit(places, usable, losses):
+                evaluate(missing)
+                break
+            if len(unsafe := _near_divergence(places, samples.evaluated, usable)):
                 evaluate(unsafe)
-            elif (
-                len(recent) >= _CLEAN_ROUNDS
-                and max(recent[-_CLEAN_ROUNDS:]) < _MARGIN * self.tolerance
-            ):
-                samples.interpolation_error = max(recent[-_CLEAN_ROUNDS:])
-                _fill(samples, places, usable)
+                continue
+            fits = {n: Fit(places[usable], v[usable], places[missing]) for n, v in losses.items()}
+            doubts = np.max([fit.doubts for fit in fits.values()], axis=0)
+            if len(passed) < _CLEAN_ROUNDS or _DOUBTS_IN_TOLERANCE * doubts.max() > self.tolerance:
+                count = max(round(_GROWTH * len(usable)), 3 * len(self.axes) ** 2)
+                fresh = _doubtful(places[missing], doubts, fits["loss"].gaps, count, generator)
+            elif not len(fresh := _extremes(places, missing, losses, fits, anchors)):
+                samples.interpolation_error = max(passed)
+                _fill(samples, places, usable, fits)
                 return
             else:
-                fresh = _next_cells(places, samples.evaluated, usable, heights, generator)
-                expected = _fitted(places[usable], heights[usable], places[fresh])
-                evaluate(fresh)
-                misses = np.nan_to_num(_relative(expected, _heights(samples)[fresh]), nan=np.inf)
-                recent.append(float(misses.max()))
+                count = 0
+            evaluate(missing[fresh])
+            error, strict = _misses(fits, fresh, samples, missing[fresh])
+            kept = passed[1 - _CLEAN_ROUNDS :] if count else passed
+            passed = [*kept, error] if strict <= self.tolerance else []
         samples.interpolation_error = 0.0
 
     def _places(self) -> Array:
@@ -74,82 +79,75 @@ class Sampler:
         return np.unique(np.ravel_multi_index(np.ix_(*picks), [len(axis) for axis in self.axes]))
 
 
-def _controlled(samples: Samples) -> list[str]:
-    return [name for name in ("loss", "held_out_loss") if name in samples.scalars]
+def _losses(samples: Samples) -> dict[str, Array]:
+    return {n: samples.scalars[n] for n in ("loss", "held_out_loss") if n in samples.scalars}
 
 
-def _heights(samples: Samples) -> Array:
-    return np.column_stack([np.arcsinh(samples.scalars[n] / FLOOR) for n in _controlled(samples)])
+def _can_fit(places: Array, usable: Cells, losses: dict[str, Array]) -> bool:
+    if not _FIRST_SIDE - 2 <= len(usable) <= min(_MOST_FITTED, _MOST_SHARE * len(places)):
+        return False
+    if np.linalg.matrix_rank(places[usable] - places[usable[0]]) < places.shape[1]:
+        return False
+    known = [values[usable] for values in losses.values()]
+    return all(np.ptp(values) > _FLAT * np.abs(values).max() for values in known)
 
 
-def _relative(expected: Array, found: Array) -> Array:
-    with np.errstate(invalid="ignore", over="ignore"):
-        return np.asarray(
-            abs(np.sinh(expected) - np.sinh(found)) / np.maximum(abs(np.sinh(found)), 1)
-        )
-
-
-def _is_degenerate(places: Array) -> bool:
-    return bool(np.linalg.matrix_rank(places - places[0]) < places.shape[1])
-
-
-def _fitted(known: Array, values: Array, wanted: Array, kernel: str = "cubic") -> Array:
-    return np.asarray(RBFInterpolator(known, values, kernel=kernel, degree=1)(wanted))
-
-
-def _near_divergence(
-    places: Array, evaluated: NDArray[np.bool_], done: Cells, usable: Cells
-) -> Cells:
+def _near_divergence(places: Array, evaluated: NDArray[np.bool_], usable: Cells) -> Cells:
     """Cells beside a point that diverged, which no fit can speak for."""
-    open_cells = np.flatnonzero(~evaluated)
+    done, missing = np.flatnonzero(evaluated), np.flatnonzero(~evaluated)
     if len(usable) == len(done):
-        return open_cells[:0]
-    _, nearest = KDTree(places[done]).query(places[open_cells], k=2 ** places.shape[1])
-    return np.asarray(open_cells[~np.isin(done[nearest], usable).all(axis=1)])
+        return missing[:0]
+    _, nearest = KDTree(places[done]).query(places[missing], k=2 ** places.shape[1])
+    return np.asarray(missing[~np.isin(done[nearest], usable).all(axis=1)])
 
 
-def _leave_one_out(known: Array, values: Array) -> Array:
-    """How far each sample lies from the fit to the others, by Rippa's (1999) formula."""
-    linear = np.column_stack([np.ones(len(known)), known])
-    corner = np.zeros((linear.shape[1],) * 2)
-    inverse = np.linalg.inv(np.block([[cdist(known, known) ** 3, linear], [linear.T, corner]]))
-    inverse = inverse[: len(known), : len(known)]
-    return np.asarray(np.abs(inverse @ values / np.diag(inverse)[:, None]).max(axis=1))
-
-
-def _next_cells(
-    places: Array,
-    evaluated: NDArray[np.bool_],
-    usable: Cells,
-    heights: Array,
-    generator: np.random.Generator,
+def _doubtful(
+    places: Array, doubts: Array, gaps: Array, count: int, generator: np.random.Generator
 ) -> Cells:
-    """Where the error of nearby samples times the distance to them is largest, and a few others."""
-    open_cells = np.flatnonzero(~evaluated)
-    count = min(max(round(_GROWTH * len(usable)), 3 * places.shape[1] ** 2), len(open_cells))
-    errors = _leave_one_out(places[usable], heights[usable])
-    gaps, nearest = KDTree(places[usable]).query(places[open_cells], k=2 * places.shape[1])
-    local = (errors[nearest] / gaps**2).sum(axis=1) / (1 / gaps**2).sum(axis=1) + 1e-9
-    gap, chosen = gaps[:, 0], []
-    for number in range(count):
-        at_random = number % 4 == 3
-        pick = (
-            generator.choice(len(gap), p=gap / gap.sum()) if at_random else (local * gap).argmax()
-        )
-        chosen.append(open_cells[pick])
-        gap = np.minimum(gap, np.linalg.norm(places[open_cells] - places[chosen[-1]], axis=1))
+    """The most doubtful cells, each of which calms those around it, and a few at random."""
+    roughness, chosen = (doubts + 1e-12) / gaps**1.5, []
+    for number in range(min(count, len(places))):
+        if number % _RANDOM_EVERY == 2:
+            chosen.append(int(generator.choice(len(gaps), p=gaps**2 / (gaps**2).sum())))
+        else:
+            chosen.append(int((roughness * gaps**1.5).argmax()))
+        gaps = np.minimum(gaps, np.linalg.norm(places - places[chosen[-1]], axis=1))
     return np.array(chosen)
 
 
-def _fill(samples: Samples, places: Array, usable: Cells) -> None:
+def _extremes(
+    places: Array, missing: Cells, losses: dict[str, Array], fits: dict[str, Fit], anchors: Cells
+) -> Cells:
+    """The lowest and highest cells, and a line's highest above its chord, must be measured."""
+    cells = []
+    for name, fit in fits.items():
+        whole = losses[name].copy()
+        whole[missing] = fit.values
+        whole[~np.isfinite(whole)] = np.nan
+        cells += [np.nanargmin(whole), np.nanargmax(whole)]
+        ends = np.unique(anchors)
+        if places.shape[1] == 1 and len(ends) == 2 and np.isfinite(whole[ends]).all():
+            between = np.arange(ends[0], ends[1] + 1)
+            chord = np.interp(places[between, 0], places[ends, 0], whole[ends])
+            cells.append(between[np.nanargmax(whole[between] - chord)])
+    return np.flatnonzero(np.isin(missing, cells))
+
+
+def _misses(
+    fits: dict[str, Fit], fresh: Cells, samples: Samples, cells: Cells
+) -> tuple[float, float]:
+    """The worst error relative to the loss; and to the slice's spread, where that is less."""
+    pairs = [(fit.values[fresh], samples.scalars[n][cells], fit.spread) for n, fit in fits.items()]
+    plain = max(relative_errors(expected, found).max() for expected, found, _ in pairs)
+    return float(plain), float(max(relative_errors(*each).max() for each in pairs))
+
+
+def _fill(samples: Samples, places: Array, usable: Cells, fits: dict[str, Fit]) -> None:
     """Losses by the fit that was tested; other values linearly, within their measured range."""
-    missing, losses = ~samples.evaluated, _controlled(samples)
-    fit = FLOOR * np.sinh(_fitted(places[usable], _heights(samples)[usable], places[missing]))
+    missing = ~samples.evaluated
     for name, values in samples.scalars.items():
-        known = usable[np.isfinite(values[usable])]
-        if name in losses:
-            least = 0 if values[usable].min() >= 0 else -np.inf
-            values[missing] = fit[:, losses.index(name)].clip(least)
-        elif len(known) == len(usable):
-            guess = _fitted(places[known], values[known], places[missing], "linear")
-            values[missing] = guess.clip(values[known].min(), values[known].max())
+        if name in fits:
+            values[missing] = fits[name].values
+        elif np.isfinite(known := values[usable]).all():
+            guess = RBFInterpolator(places[usable], known, kernel="linear", degree=1)
+            values[missing] = guess(places[missing]).clip(known.min(), known.max())
