@@ -12,10 +12,7 @@ from basinscope.core.objective import Objective
 from basinscope.core.weights import Weights
 from basinscope.curvature.layers import layer_by_layer, layer_names
 from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
-from basinscope.curvature.options import (
-    deadline_after,
-    require_zero_tol,
-)
+from basinscope.curvature.options import require_zero_tol
 from basinscope.errors import BasinscopeError
 from basinscope.linalg.distribution import Distribution
 from basinscope.linalg.quadrature import gauss_rules
@@ -82,7 +79,7 @@ def density_of(
     share = None if seconds is None else seconds / max(1, len(layers))
 
     def measure(block: Curvature) -> xr.Dataset:
-        memory, deadline = block.workspace(), deadline_after(share)
+        memory, deadline = block.workspace(), block.deadline(share)
         with block.working_on("Density", probes * steps):
             rules = gauss_rules(
                 block, probes, steps, memory=memory, deadline=deadline, seed=probe_seed

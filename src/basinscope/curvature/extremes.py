@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Unpack
 
 import numpy as np
@@ -14,9 +14,12 @@ from basinscope.core.objective import Objective
 from basinscope.core.weights import Weights
 from basinscope.curvature.layers import layer_by_layer, layer_names
 from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
-from basinscope.curvature.options import deadline_after
+from basinscope.curvature.warm_starts import warm_start
 from basinscope.errors import BasinscopeWarning
-from basinscope.linalg.lanczos import Eigenpairs, Goal, Which, extreme_eigenpairs
+from basinscope.linalg.lanczos import Eigenpairs, Goal, Haste, Which, extreme_eigenpairs
+
+# Graphs of this size make a product take some tenths of a second on a CPU.
+COSTLY_BYTES = 256 * 2**20
 
 
 def eigenvalues(
@@ -30,6 +33,7 @@ def eigenvalues(
     max_products: int | None = None,
     seconds: float | None = None,
     by_layer: bool | Sequence[str] = False,
+    thorough: bool = False,
     **matrix: Unpack[MatrixOptions],
 ) -> xr.Dataset:
     """The `k` largest, smallest or largest in magnitude of the Hessian's eigenvalues.
@@ -37,10 +41,13 @@ def eigenvalues(
     `which="both"` gives `k` from each end. Lanczos iteration stops when the residual ‖Hv − λv‖
     of each is below tol·max(|λ|, floor·max|λ|); a repeated eigenvalue appears as often as it
     occurs. After `max_products` or `seconds`, the best so far come back with `converged` false.
-    The further options, which choose the matrix, are those of `hessian`.
+    Where products are costly, it starts from a subset's eigenvectors and stops on the estimated
+    error, residual²/gap, unless `thorough`. The further options, which choose the matrix, are those of `hessian`.
     """
     goal = Goal(k, which, tol, floor)
     operator = hessian(objective, weights, **matrix)
+    if not (thorough or by_layer or max_products is not None or seconds is not None):
+        return describe(quick_eigenpairs(operator, goal), operator, goal)
     return eigenvalues_of(
         operator, goal, max_products=max_products, seconds=seconds, by_layer=by_layer
     )
@@ -69,6 +76,15 @@ def eigenvalues_of(
     return layer_by_layer(operator, layers, measure, "eigenvalues", asdict(goal))
 
 
+def quick_eigenpairs(operator: Curvature, goal: Goal) -> Eigenpairs:
+    """With fewer products if they are costly. The vectors are less exact than the values."""
+    if goal.count > operator.size or operator.graph_bytes < COSTLY_BYTES:
+        return eigenpairs(operator, goal)
+    start, haste, spent = warm_start(operator, goal)
+    pairs = eigenpairs(operator, goal, start=start, haste=haste)
+    return replace(pairs, products=pairs.products + spent)
+
+
 def eigenpairs(
     operator: Curvature,
     goal: Goal,
@@ -77,6 +93,7 @@ def eigenpairs(
     max_products: int | None = None,
     seconds: float | None = None,
     seed: int | None = None,
+    haste: Haste | None = None,
 ) -> Eigenpairs:
     """Eigenvalues with their vectors; `start` holds guesses at the vectors, as rows."""
     cap = 1000 + 50 * goal.count if max_products is None else max_products
@@ -88,8 +105,9 @@ def eigenpairs(
             memory=operator.workspace(2 * goal.count + 3),
             start=start,
             max_products=cap,
-            deadline=deadline_after(seconds),
+            deadline=operator.deadline(seconds),
             seed=operator.objective.seed if seed is None else seed,
+            haste=haste,
         )
     if not pairs.converged and max_products is None and seconds is None:
         warnings.warn(

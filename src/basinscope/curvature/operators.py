@@ -14,13 +14,14 @@ from torch import Tensor
 
 from basinscope.core.checks import one_of, positive_number, whole_number
 from basinscope.core.devices import full_precision
-from basinscope.core.memory import available_bytes
 from basinscope.core.objective import Objective
 from basinscope.core.results import labelled
 from basinscope.core.weights import Layout, Point, Weights, weights_name
 from basinscope.curvature.budget import Budget
+from basinscope.curvature.options import deadline_after
 from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
 from basinscope.curvature.selection import Selection, select
+from basinscope.curvature.sharing import shared
 from basinscope.curvature.stability import UpdateRule
 from basinscope.curvature.sweeps import Sweeps
 from basinscope.errors import BasinscopeError
@@ -41,6 +42,7 @@ class MatrixOptions(TypedDict, total=False):
     dtype: torch.dtype | None
     memory: float | None
     batch_size: int | None
+    distributed: bool | None
 
 
 def hessian(
@@ -54,6 +56,7 @@ def hessian(
     dtype: torch.dtype | None = None,
     memory: float | None = None,
     batch_size: int | None = None,
+    distributed: bool | None = None,
 ) -> "Curvature":
     """H = ∇²L as an operator: `H @ v`, with v flat in the order of the trainable parameters.
 
@@ -62,7 +65,8 @@ def hessian(
     modules. `preconditioner` is an Adam or RMSprop optimizer, its state dict or a checkpoint,
     and gives √D·H·√D with D = 1/(√v̂ + ε). `method="finite-difference"` needs no second
     derivatives, and works in float64 unless `dtype` says otherwise. Graphs are kept between
-    products, and bases built, as far as `memory` bytes allow.
+    products, and bases built, as far as `memory` bytes allow. If every rank of a process group
+    makes the same call, they share the data out; `distributed` insists on that, or forbids it.
     """
     if not isinstance(objective, Objective):
         raise BasinscopeError(
@@ -80,24 +84,27 @@ def hessian(
     if parameters is not None:
         names = select(objective.model, names, parameters)
     scaling = None if preconditioner is None else Preconditioner(preconditioner, objective.model)
-    point = objective.point(weights)
+    call = matrix, names, method, dtype, memory, batch_size
+    objective, point, share = shared(objective, objective.point(weights), call, distributed)
     budget = Budget.of(
         None if memory is None else int(positive_number("memory", memory)),
         vector=sum(point[name].numel() for name in names) * dtype.itemsize,
-        available=available_bytes(objective.device),
+        available=share.available(),
         device=objective.device,
     )
     sweeps = Sweeps(
         objective,
         objective.local(point, dtype),
         names,
+        share,
         gauss_newton=matrix == "gauss-newton",
         by_differences=method == "finite-difference",
         memory=budget.graphs,
         batch_size=None if batch_size is None else whole_number("batch_size", batch_size),
     )
     chosen = None if parameters is None else names
-    options = {"matrix": matrix, "parameters": chosen, "method": method}
+    options: dict[str, Any] = {"matrix": matrix, "parameters": chosen, "method": method}
+    options |= {"ranks": share.ranks} if share.team else {}
     operator = Curvature(sweeps, point, weights_name(weights, "model"), budget, options)
     return operator.preconditioned(scaling) if scaling else operator
 
@@ -134,6 +141,7 @@ class Curvature:
         self.dtype = sweeps.dtype
         self.rule: UpdateRule | None = None
         self._roots: dict[str, Tensor] | None = None
+        self._stride = 1
         self._advance: Callable[[], None] = lambda: None
         self._span(list(sweeps.parameters))
 
@@ -202,7 +210,7 @@ class Curvature:
             if self._roots is not None:
                 directions = {name: part * self._roots[name] for name, part in directions.items()}
             if len(rows):
-                self._sweeps.add_products(directions, totals)
+                self._sweeps.add_products(directions, totals, self._stride)
             if self._roots is not None:
                 for name, total in totals.items():
                     total.mul_(self._roots[name])
@@ -226,6 +234,22 @@ class Curvature:
         other = copy.copy(self)
         other._span(names)
         other._options = {**self._options, "parameters": list(names)}
+        return other
+
+    @property
+    def batches(self) -> int:
+        return len(self._sweeps.graph_sizes)
+
+    @property
+    def graph_bytes(self) -> int:
+        """Of all batches, kept or not: a measure of a product's cost that needs no timing."""
+        return sum(self._sweeps.graph_sizes)
+
+    def on_every(self, stride: int) -> "Curvature":
+        """The part that every so many batches contribute, on the same kept graphs."""
+        self._sweeps.first_order()
+        other = copy.copy(self)
+        other._stride = stride
         return other
 
     def preconditioned(self, source: Preconditioner | OptimizerState) -> "Curvature":
@@ -253,6 +277,15 @@ class Curvature:
     def release(self) -> None:
         """Free the kept graphs. The next product builds them again."""
         self._sweeps.release()
+
+    def deadline(self, seconds: float | None) -> float | None:
+        """When an algorithm that may take `seconds` must stop."""
+        if seconds is not None and self._sweeps.share.team:
+            raise BasinscopeError(
+                "seconds cannot bound work that ranks share, since each has its own clock. "
+                "Bound the number of products instead."
+            )
+        return deadline_after(seconds)
 
     def workspace(self, least: int = 0) -> int:
         """The bytes that an algorithm may use for its vectors, given the `least` it needs."""

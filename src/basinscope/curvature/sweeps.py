@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,13 +14,15 @@ from torch import Tensor, nn
 from basinscope.core.accounting import Piece
 from basinscope.core.batches import count
 from basinscope.core.local import Local
-from basinscope.core.memory import available_bytes
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
 from basinscope.curvature.custom_functions import check_custom_functions, custom_nodes
 from basinscope.curvature.differences import choose_step
 from basinscope.curvature.differentiable import twice_differentiable, widened
+from basinscope.curvature.folding import FoldedLoss
+from basinscope.curvature.sharing import Share
 from basinscope.curvature.terms import Parts, Summand, Term, build_term
+from basinscope.errors import BasinscopeError
 from basinscope.linalg.symmetric import NotFiniteError
 
 # A CPU is fastest on graphs that stay near its caches: for ResNet-20, some 32 images.
@@ -35,6 +38,7 @@ class Sweeps:
         objective: Objective,
         local: Local,
         names: Sequence[str],
+        share: Share,
         *,
         gauss_newton: bool,
         by_differences: bool,
@@ -45,8 +49,9 @@ class Sweeps:
         self.parameters = {name: local.parameters[name] for name in names}
         self.dtype = self.parameters[names[0]].dtype
         self.gauss_newton, self.by_differences = gauss_newton, by_differences
-        self._batch_size = batch_size
+        self.share, self._batch_size = share, batch_size
         self._summands: list[Summand] = []
+        self._folded: FoldedLoss | None = None
         self._step: float | None = None
         self._checked: set[str] = set()
         self._can_vectorise: bool | None = False if by_differences else None
@@ -69,6 +74,12 @@ class Sweeps:
     def kept_bytes(self) -> int:
         return sum(self._sizes[index] for index in self._kept)
 
+    @property
+    def graph_sizes(self) -> list[int]:
+        """The bytes of each term's graph, kept or not."""
+        self.first_order()
+        return list(self._sizes.values())
+
     def first_order(self) -> tuple[float, Parts]:
         """The loss and its gradient, which the first pass at a point gives on the way."""
         if self._first_order is None:
@@ -76,8 +87,46 @@ class Sweeps:
         assert self._first_order is not None
         return self._first_order
 
-    def add_products(self, directions: Parts, totals: Parts) -> None:
-        """Add to `totals` the products with `directions`, both stacked along a first axis."""
+    def add_products(self, directions: Parts, totals: Parts, stride: int = 1) -> None:
+        """Add to `totals`, which are zero, the products with `directions`; both are stacks.
+
+        After the first pass, `stride` may leave out all but every so many terms.
+        """
+        self.share.require_same(directions)
+        first = self._first_order is None
+        try:
+            while not self.share.fits(lambda: self._sweep(directions, totals, stride)):
+                self._make_room()
+                first = True
+                for total in totals.values():
+                    total.zero_()
+        except BaseException:
+            if first:
+                self._first_order = None  # It may be this rank's part alone.
+            raise
+        self.share.add_up(totals)
+        if first and self._first_order is not None:
+            loss, gradient = self._first_order
+            self.share.add_up(gradient)
+            self._first_order = sum(self.share.gather(loss)), gradient
+            self._sizes = dict(sorted(ChainMap(*self.share.gather(self._sizes)).items()))
+
+    def _make_room(self) -> None:
+        """Halve the batches and the kept graphs; if the cut is fixed, keep no graphs."""
+        self.release()
+        pieces = self.local.pieces(self._batch_size)
+        half = max(max(count(piece.batch) for piece in pieces) // 2, 1)
+        if len(self.local.pieces(half)) > len(pieces):
+            self._batch_size, self._summands, self.memory = half, [], self.memory // 2
+        elif self.memory:
+            self.memory = 0
+        else:
+            raise BasinscopeError(
+                f"{self.objective.device} ran out of memory, and the batch cannot be halved. "
+                "Give the objective a smaller batch_size, or choose fewer parameters=."
+            )
+
+    def _sweep(self, directions: Parts, totals: Parts, stride: int) -> None:
         first = self._first_order is None
         loss, gradient = 0.0, {}
         with (
@@ -87,7 +136,9 @@ class Sweeps:
         ):
             if first:
                 gradient = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
-            for index, summand in enumerate(self._plan()):
+            for index, summand in list(enumerate(self._plan()))[:: 1 if first else stride]:
+                if not self.share.owns(index):
+                    continue
                 term = self._kept.get(index)
                 if term is None and first:
                     term = self._first_term(index, summand)
@@ -104,7 +155,10 @@ class Sweeps:
 
     def _plan(self) -> list[Summand]:
         if not self._summands:
-            summands = [self._summand(piece) for piece in self.local.pieces(self._choose_size())]
+            if not (self.gauss_newton or self.by_differences):
+                self._folded = FoldedLoss.checked(self.objective, self.local, self.parameters)
+            self._batch_size = self._choose_size()
+            summands = [self._summand(piece) for piece in self.local.pieces(self._batch_size)]
             if self.objective.task.penalty is not None:
                 summands.append(Summand(self.local.penalty))
             if self.by_differences:
@@ -118,7 +172,7 @@ class Sweeps:
         # Each forward pass is seeded anew, so a graph that is built again is the same graph.
         def loss() -> Tensor:
             with local.running():
-                return local.loss(piece)
+                return (self._folded or local.loss)(piece)
 
         def split() -> Any:
             with local.running():
@@ -136,11 +190,13 @@ class Sweeps:
             return None  # The cut is not ours to choose.
         # First derivatives alone are enough to size the graph of a term by differences.
         _, saved = self._measured(self._summand(probe), 1.0 if self.by_differences else None)
-        device = self.objective.device
-        target = _CPU_GRAPH_BYTES if device.type == "cpu" else available_bytes(device) // 8
+        available = self.share.available()
+        target = _CPU_GRAPH_BYTES if self.objective.device.type == "cpu" else available // 8
+        target //= 2 if self._folded else 1  # Its graph is half the size; what flows is not.
         # Each piece also costs some passes over the weights, which a large model must spread.
-        target = min(max(target, 2 * _bytes(self.parameters)), available_bytes(device) // 4)
-        return 2 ** int(math.log2(max(1, target * count(probe.batch) // max(saved, 1))))
+        target = min(max(target, 2 * _bytes(self.parameters)), available // 4)
+        size = 2 ** int(math.log2(max(1, target * count(probe.batch) // max(saved, 1))))
+        return min(size, math.ceil(self.objective.examples / self.share.ranks))
 
     def _first_term(self, index: int, summand: Summand) -> Term:
         term, saved = self._measured(summand, self._step)

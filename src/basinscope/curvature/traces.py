@@ -10,7 +10,6 @@ from basinscope.core.objective import Objective
 from basinscope.core.weights import Weights
 from basinscope.curvature.layers import layer_names, layer_table
 from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
-from basinscope.curvature.options import deadline_after
 from basinscope.linalg.hutchinson import Estimate, block_traces, hutch_plus_plus
 
 
@@ -46,7 +45,7 @@ def trace_of(
     whole_number("products", products, least=2)
     seed = operator.objective.seed if seed is None else whole_number("seed", seed, 0)
     options = {"products": products, "seed": seed}
-    memory, deadline = operator.workspace(), deadline_after(seconds)
+    memory, deadline = operator.workspace(), operator.deadline(seconds)
     if not by_layer:
         with operator.working_on("Trace", products):
             whole = hutch_plus_plus(operator, products, memory=memory, deadline=deadline, seed=seed)

@@ -37,6 +37,8 @@ _GROUPS: dict[str, tuple[tuple[int, ...], ...]] = {
 _MISSED_COPY = 0.003
 _MISSED_OUTLIER = 0.05
 _RANDOM_SHARE = 0.5
+# Ruling out nearer outliers takes as many products from a warm start as from a cold one.
+_WARM_MARGIN = 3.0
 _ROOMY_BASIS = 128
 
 
@@ -76,6 +78,16 @@ class Goal:
         return self.k * len(_GROUPS[self.which])
 
 
+@dataclass(frozen=True)
+class Haste:
+    """Stop on the estimated error r²/gap (Kato and Temple) in place of the residual r.
+
+    `distinct` says that no wanted eigenvalue repeats, so that no run need look for copies.
+    """
+
+    distinct: bool = False
+
+
 def extreme_eigenpairs(
     matrix: Symmetric,
     goal: Goal,
@@ -85,6 +97,7 @@ def extreme_eigenpairs(
     max_products: int | None = None,
     deadline: float | None = None,
     seed: int = 0,
+    haste: Haste | None = None,
 ) -> Eigenpairs:
     """The eigenpairs that `goal` asks for, the most extreme first ("both": all descending).
 
@@ -97,7 +110,7 @@ def extreme_eigenpairs(
             f"k={goal.k} with which={goal.which!r} asks for {goal.count} eigenvalues, "
             f"but the matrix has only {matrix.size}. Lower k."
         )
-    search = _Search(Krylov(matrix, _capacity(matrix, goal, memory)), goal)
+    search = _Search(Krylov(matrix, _capacity(matrix, goal, memory)), goal, haste)
     generator = torch.Generator().manual_seed(seed)
     search.begin(unit_vector(matrix, generator), start)
     products = 0
@@ -134,8 +147,9 @@ def _score(values: np.ndarray, ends: tuple[int, ...]) -> np.ndarray:
 class _Search:
     """Decides which pairs are wanted, among those locked and those of the current run."""
 
-    def __init__(self, basis: Krylov, goal: Goal) -> None:
-        self.basis, self.goal = basis, goal
+    def __init__(self, basis: Krylov, goal: Goal, haste: Haste | None) -> None:
+        self.basis, self.goal, self.haste = basis, goal, haste
+        self.outlier_margin = 0.25
         self.groups = _GROUPS[goal.which]
         self.values = self.residuals = self.errors = np.empty(0)
         # For each group, the least score at which a missing copy could lie; None before any run.
@@ -150,12 +164,29 @@ class _Search:
             if length := norm(guess):
                 random.mul_(_RANDOM_SHARE).add_(guess, alpha=1 / length)
                 self.random_overlap *= _RANDOM_SHARE / math.hypot(1, _RANDOM_SHARE)
+                self.outlier_margin = _WARM_MARGIN if self.haste else self.outlier_margin
         self.basis.begin(random)
 
     def _allowed(self, values: np.ndarray) -> np.ndarray:
         scale = self.basis.scale
         relative = self.goal.tol * np.maximum(np.abs(values), self.goal.floor * scale)
         return np.maximum(relative, rounding(self.basis.matrix) * scale)
+
+    def _estimated_errors(self) -> np.ndarray:
+        """A neighbour that has not converged may still come closer, by about its residual.
+
+        Where eigenvalues crowd, a small gap may hide one that the run has not seen, so the gap
+        counts for less: at a tenth of the eigenvalue and tol=0.001, the residual decides again.
+        """
+        values, residuals = self.basis.values, self.basis.residuals
+        if self.haste is None or len(values) < 3:
+            return residuals
+        apart = np.abs(values[:, None] - values)
+        np.fill_diagonal(apart, np.inf)
+        gaps = np.maximum(apart - residuals, apart / 4).min(axis=1)
+        tiny = np.finfo(float).tiny
+        gaps *= (gaps / np.maximum(gaps, np.abs(values)).clip(tiny)) ** 2
+        return residuals**2 / np.maximum(gaps, residuals).clip(tiny)
 
     def _candidates(self) -> np.ndarray:
         return np.concatenate([self.values, self.basis.values])
@@ -179,7 +210,7 @@ class _Search:
             return True
         chosen = self._chosen()
         wanted = np.concatenate(chosen)
-        converged = basis.residuals <= self._allowed(basis.values)
+        converged = self._estimated_errors() <= self._allowed(basis.values)
         unlocked = wanted[wanted >= basis.locked] - basis.locked
         if len(wanted) < self.goal.count or not converged[unlocked].all():
             return False
@@ -201,7 +232,7 @@ class _Search:
         # A small residual alone may only mean that an outlier has not yet grown into view.
         outermost = -1 if sign > 0 else 0
         value = basis.values[outermost]
-        margin = abs(value) / 4
+        margin = abs(value) * self.outlier_margin
         if self.copies_from is not None and level > sign * value:
             margin = min(margin, level - sign * value)
         margin = max(margin, 4 * float(self._allowed(value)))
@@ -235,12 +266,14 @@ class _Search:
         gaps = np.abs(self.values[:, None] - basis.values)
         shifts = couplings**2 / np.maximum(np.maximum(gaps, couplings), np.finfo(float).tiny)
         residuals = np.hypot(basis.residuals, np.linalg.norm(couplings, axis=0))
-        errors = np.hypot(basis.residuals, np.linalg.norm(shifts, axis=0))
+        errors = np.hypot(self._estimated_errors(), np.linalg.norm(shifts, axis=0))
         self.values = candidates[wanted]
         self.residuals = np.concatenate([self.residuals, residuals])[wanted]
         self.errors = np.concatenate([self.errors, errors])[wanted]
         basis.lock(wanted)
         if len(wanted) == basis.matrix.size:
+            return True
+        if self.haste and self.haste.distinct and len(wanted) == self.goal.count:
             return True
         return self.copies_from is not None and min(self.copies_from) == math.inf
 

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import basinscope as bs
+from basinscope.curvature import extremes, folding
+from tests.cases import CASES, Case
+from tests.oracles import dense_hessian
+
+
+@pytest.fixture(autouse=True)
+def costly(monkeypatch):
+    monkeypatch.setattr(folding, "LEAST_BYTES", 0)
+    monkeypatch.setattr(extremes, "COSTLY_BYTES", 0)
+
+
+def assert_is_hessian(operator, expected):
+    vectors = torch.randn(len(expected), 2, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(
+        (operator @ vectors).double(), expected @ vectors.double(), atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("mode", ["keep", "recompute", "batch"])
+def test_folding_keeps_the_hessian_also_after_a_move(mode):
+    case = CASES["batchnorm_cnn"]()
+    objective = case.objective(batchnorm=mode)
+    operator = bs.hessian(objective)
+    assert_is_hessian(operator, dense_hessian(case, None, mode))
+    assert (operator._sweeps._folded is None) == (mode == "batch")
+    operator.move_to(objective.point(case.moved(1)))
+    assert_is_hessian(operator, dense_hessian(case, case.moved(1), mode))
+
+
+class _Undifferentiated(nn.Module):
+    def forward(self, x):
+        with torch.no_grad():
+            gate = x.sigmoid()
+        return x * gate
+
+
+def test_a_model_that_stops_gradients_is_not_folded():
+    case = CASES["batchnorm_cnn"]()
+    case.model[2] = _Undifferentiated()
+    operator = bs.hessian(case.objective())
+    assert_is_hessian(operator, dense_hessian(case))
+    assert operator._sweeps._folded is None
+
+
+def check(case, k):
+    expected = torch.linalg.eigvalsh(dense_hessian(case)).flip(0)[:k]
+    found = bs.eigenvalues(case.objective(), k=k, batch_size=3)
+    assert found.converged
+    np.testing.assert_allclose(found.eigenvalue, expected, rtol=1e-3)
+    return found
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_warm_starts_reach_the_dense_eigenvalues(case, k):
+    check(case, k)
+
+
+def test_an_eigenvalue_that_the_subset_and_the_gradient_lack_is_found():
+    torch.manual_seed(0)
+    inputs, model = torch.randn(48, 30) * 0.8 ** torch.arange(30), nn.Linear(30, 1, bias=False)
+    inputs[:, -1] = 0
+    inputs[4] = 9 * torch.eye(30)[-1]  # In the second batch, and fitted exactly.
+    targets = torch.randn(48, 1)
+    targets[4] = model(inputs[4]).detach()
+    found = check(Case(model, F.mse_loss, inputs, targets), 1)
+    assert float(found.eigenvalue[0]) == pytest.approx(2 * 81 / 48, rel=1e-3)
+
+
+def test_repeated_eigenvalues_are_still_counted():
+    torch.manual_seed(0)
+    inputs = torch.randn(48, 12) * 0.7 ** torch.arange(12)
+    found = check(Case(nn.Linear(12, 3, bias=False), F.mse_loss, inputs, torch.randn(48, 3)), 4)
+    assert float(found.eigenvalue[2]) == pytest.approx(float(found.eigenvalue[0]), rel=1e-3)
+
+
+def test_a_wide_gap_takes_fewer_products_than_the_residual_would():
+    torch.manual_seed(0)
+    inputs = torch.randn(256, 40) * torch.linspace(1, 0.1, 40)
+    inputs[:, 0] *= 2
+    objective = bs.Objective(nn.Linear(40, 1), F.mse_loss, (inputs, torch.randn(256, 1)))
+    quick, thorough = (bs.eigenvalues(objective, batch_size=16, thorough=t) for t in (False, True))
+    assert quick.products < thorough.products
+    assert abs(quick.eigenvalue - thorough.eigenvalue) <= quick.error + thorough.error
