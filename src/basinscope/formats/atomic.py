@@ -26,7 +26,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
             raise BasinscopeError(f"Cannot write {path}: it is {what}. Give the name of a file.")
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch(exist_ok=False)
-        yield temporary
+        try:
+            yield temporary
+        except Exception:
+            # Writers such as torch.save hide a full disk behind errors of their own.
+            with temporary.open("ab") as file:
+                file.write(bytes(2**16))
+            raise
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.replace(target)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from basinscope.errors import BasinscopeError
-from basinscope.formats.atomic import PathLike, replacing
-from basinscope.formats.hdf5 import numbers, reading
+from basinscope.formats.atomic import PathLike
+from basinscope.formats.hdf5 import numbers, reading, writing
 
 _GROUPS = ("xdirection", "ydirection")
 Direction = dict[str, Tensor]
@@ -48,7 +48,7 @@ def write_directions(
     buffers = state.keys() - dict(model.named_parameters(remove_duplicate=False)).keys()
     moves_buffers = any(d[name].any() for d in directions for name in buffers & d.keys())
     layout = state if moves_buffers else dict(model.named_parameters())
-    with replacing(path) as temporary, h5py.File(temporary, "w") as file:
+    with writing(path) as stream, h5py.File(stream, "w") as file:
         for group, direction in zip(_GROUPS, directions, strict=False):
             # A tied tensor has several names, and moves if any of them does.
             by_tensor = {id(state[name]): step for name, step in direction.items()}

@@ -1,5 +1,6 @@
 """Open HDF5 files, ours or another tool's, with errors that name the cause."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,8 +9,9 @@ import h5py
 import numpy as np
 
 from basinscope.errors import BasinscopeError, brief
-from basinscope.formats.atomic import PathLike
+from basinscope.formats.atomic import PathLike, replacing
 
+MAX_BYTES = 4 * 2**30
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
@@ -27,6 +29,25 @@ def reading(path: PathLike) -> Iterator[h5py.File]:
         raise BasinscopeError(
             f"{path} is truncated or damaged ({brief(error)}). Copy or compute it again."
         ) from error
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[io.BytesIO]:
+    """A stream that then replaces `path`. HDF5 itself crashes the process on a full disk."""
+    with replacing(path) as temporary:
+        yield (stream := io.BytesIO())
+        temporary.write_bytes(stream.getbuffer())
+
+
+def require_readable_size(file: h5py.File) -> None:
+    """By what the arrays declare, since a small compressed file may hold any amount."""
+    sizes: list[int] = []
+    file.visititems(lambda _, item: sizes.append(getattr(item, "nbytes", 0)))
+    if sum(sizes) > MAX_BYTES:
+        raise BasinscopeError(
+            f"{file.filename} holds {sum(sizes) / 2**30:,.1f} GiB of arrays, and the limit for a "
+            f"result is {MAX_BYTES // 2**30} GiB. Open it lazily with xarray.open_dataset."
+        )
 
 
 def numbers(group: h5py.Group, name: str, most: int) -> np.ndarray:

@@ -10,8 +10,8 @@ import xarray as xr
 
 from basinscope.core.results import FORMAT_VERSION, KIND
 from basinscope.errors import BasinscopeError
-from basinscope.formats.atomic import PathLike, replacing
-from basinscope.formats.hdf5 import numbers, reading
+from basinscope.formats.atomic import PathLike
+from basinscope.formats.hdf5 import numbers, reading, writing
 
 MOST_POINTS = 25_000_000
 _PENDING = -1.0  # marks a point that is not computed yet
@@ -54,7 +54,7 @@ def write_surface(result: xr.Dataset, path: PathLike) -> None:
             f"Cannot write {path}: a surface file holds a loss on one or two axes, which a result "
             f"of kind {result.attrs.get(KIND)!r} lacks. Use .csv for its numbers."
         )
-    with replacing(path) as temporary, h5py.File(temporary, "w") as file:
+    with writing(path) as stream, h5py.File(stream, "w") as file:
         file["dir_file"] = str(result.attrs.get("dir_file", ""))
         for theirs, dim in zip(("xcoordinates", "ycoordinates"), reversed(dims), strict=False):
             file[theirs] = result[dim].values.astype(float)

@@ -10,8 +10,8 @@ import xarray as xr
 
 from basinscope.core.results import FORMAT_VERSION, KIND
 from basinscope.errors import BasinscopeError, brief
-from basinscope.formats.atomic import PathLike, replacing
-from basinscope.formats.hdf5 import reading
+from basinscope.formats.atomic import PathLike
+from basinscope.formats.hdf5 import reading, require_readable_size, writing
 from basinscope.formats.loss_landscape import read_foreign
 
 Result = xr.Dataset | xr.DataTree
@@ -34,9 +34,9 @@ def save(result: Result, path: PathLike) -> None:
         {where: _storable(node.to_dataset()) for where, node in tree.subtree_with_keys}
     )
     stored.attrs[_CONTAINER] = "tree" if is_tree else "dataset"
-    with replacing(path) as temporary:
+    with writing(path) as stream:
         try:
-            stored.to_netcdf(temporary, engine="h5netcdf")
+            stored.to_netcdf(stream, engine="h5netcdf")
         except (TypeError, ValueError, RuntimeError) as error:
             raise BasinscopeError(f"Cannot save this result to {path}: {brief(error)}") from error
 
@@ -48,6 +48,7 @@ def load(path: PathLike) -> Result:
     """
     with reading(path) as file:
         if _CONTAINER in file.attrs or (KIND in file.attrs and "format_version" in file.attrs):
+            require_readable_size(file)
             return _read(Path(file.filename), dict(file.attrs))
         if (imported := read_foreign(file)) is not None:
             return imported
@@ -74,6 +75,7 @@ def require_result(result: object, action: str) -> None:
 def _read(file: Path, attrs: dict[str, Any]) -> Result:
     _check_version(file, attrs)
     as_stored: Any = {"engine": "h5netcdf", "decode_times": False, "decode_timedelta": False}
+    as_stored["phony_dims"] = "access"  # or xarray warns of any array without dimensions
     with file.open("rb") as stream, xr.open_datatree(stream, **as_stored) as opened:
         nodes = {
             where: node.to_dataset().load().drop_encoding()
