@@ -37,7 +37,7 @@ def load_objective(source: Source, *, adjust: bool = True) -> "Objective":
 
 
 def load_checkpoint(name: str | None, source: Source, objective: "Objective") -> "Weights":
-    from basinscope.core.checkpoints import load_weights
+    from basinscope.core.checkpoints import Keyed
     from basinscope.core.weights import Named
 
     if name is None:
@@ -51,16 +51,21 @@ def load_checkpoint(name: str | None, source: Source, objective: "Objective") ->
         model = name.removeprefix(HUB)
         return Named(hub_weights(model, like=objective.model), model)
     path = Path(name).expanduser()
-    return (
-        path if source.key is None else Named(load_weights(path, key=source.key), path.name, path)
-    )
+    return path if source.key is None else Keyed(path, source.key)
 
 
 def require_files(names: Sequence[str | None]) -> None:
     """Catch a mistyped path before SPEC spends time on loading data."""
     for name in names:
-        if name and not name.startswith(HUB) and not Path(name).expanduser().exists():
+        if name and not name.startswith(HUB) and not _exists(name):
             raise BasinscopeError(f"{name} does not exist. Check the path.")
+
+
+def _exists(name: str) -> bool:
+    try:
+        return Path(name).expanduser().exists()
+    except (OSError, RuntimeError):  # A name that is too long, or the home of an unknown user.
+        return False
 
 
 def _keywords(pairs: Sequence[str]) -> dict[str, str]:

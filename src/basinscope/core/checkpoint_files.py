@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -100,6 +101,7 @@ def _read_file(path: Path) -> Any:
         raise BasinscopeError(f"{path} cannot be read: {error.strerror}.") from error
     if head.startswith(b"version https://git-lfs"):
         raise BasinscopeError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    _require_room(path)
     try:
         if head[8:9] == b"{" and not head.startswith(b"PK\x03\x04"):
             return load_file(path)
@@ -108,6 +110,15 @@ def _read_file(path: Path) -> Any:
                 return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged file fails in any of a dozen ways.
         raise BasinscopeError(_diagnose(path, head, error)) from error
+
+
+def _require_room(path: Path) -> None:
+    size, room = path.stat().st_size, psutil.virtual_memory().total
+    if size > room:
+        raise BasinscopeError(
+            f"{path} has {size / 1e9:,.1f} GB, and the limit is this machine's memory, "
+            f"{room / 1e9:,.1f} GB. Save the weights without the optimizer's state."
+        )
 
 
 def _diagnose(path: Path, head: bytes, error: Exception) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,17 @@ _NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|random|callbacks|loops|metric
 _DEPTH = 3
 
 
+@dataclass(frozen=True)
+class Keyed(os.PathLike[str]):
+    """A path with its `key`, so that the file need not be read before it is used."""
+
+    path: Path
+    key: str
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
 def load_weights(path: str | os.PathLike[str], *, key: str | None = None) -> dict[str, Tensor]:
     """The state dict in a checkpoint, on the CPU, without the prefixes that wrappers add.
 
@@ -23,6 +35,7 @@ def load_weights(path: str | os.PathLike[str], *, key: str | None = None) -> dic
     folder. `key` picks among several sets of weights, such as `"ema"` or `"models.student"`.
     No code in the file is ever run.
     """
+    key = path.key if key is None and isinstance(path, Keyed) else key
     path = Path(path).expanduser()
     content = checkpoint_files.read(path)
     found = dict(_state_dicts(content))

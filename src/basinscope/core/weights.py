@@ -100,8 +100,13 @@ class Slots:
             elif value.shape != slot.shape:
                 shapes = f"{tuple(value.shape)} in the file and {tuple(slot.shape)} in the model"
                 problems.insert(sum("(" in text for text in problems), f"{name} is {shapes}")
+            elif value.is_meta or value.is_quantized:
+                problems.append(
+                    f"{name} is {'empty' if value.is_meta else 'quantised'} in the file"
+                )
             else:
-                value = value.detach().to(slot.device, slot.dtype)
+                value = value.detach() if value.layout == slot.layout else value.detach().to_dense()
+                value = value.to(slot.device, slot.dtype)
                 twin = point.setdefault(self.first_name[name], value)
                 if twin is not value and not torch.equal(twin.nan_to_num(), value.nan_to_num()):
                     first = self.first_name[name]

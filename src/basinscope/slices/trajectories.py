@@ -4,8 +4,9 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import count
-from typing import Any, Unpack
+from typing import IO, Any, Unpack
 
 import numpy as np
 import torch
@@ -56,7 +57,7 @@ def trajectory(
     # On disk, so that memory does not grow with the number of checkpoints.
     with tempfile.TemporaryFile(prefix="basinscope-") as file:
         flat = objective.layout.flatten(last).cpu().numpy()
-        offsets = np.memmap(file, flat.dtype, "w+", shape=(len(ordered), flat.size))
+        offsets = _Rows(file, flat.dtype, (len(ordered), flat.size))
         digests = _write_offsets(objective, dict(zip(names, ordered, strict=True)), flat, offsets)
         directions, path, off_plane, explained = _principal_plane(offsets)
     x = grids.covering(path[:, 0], across, margin)
@@ -92,33 +93,60 @@ def trajectory(
     return run_job(objective, "trajectory", anchors, identity, work, **run)
 
 
+@dataclass(frozen=True)
+class _Rows:
+    """A matrix in a file. A memory map would keep its pages, and crash on a full disk."""
+
+    file: IO[bytes]
+    dtype: np.dtype
+    shape: tuple[int, int]
+
+    def append(self, row: np.ndarray) -> None:
+        try:
+            self.file.write(row.data)
+            self.file.flush()
+        except OSError as error:
+            raise BasinscopeError(
+                f"The checkpoints do not fit in {tempfile.gettempdir()} ({error.strerror}). "
+                "Give fewer, or point TMPDIR at a larger disk."
+            ) from error
+
+    def columns(self, chunk: slice) -> Array:
+        start, stop, _ = chunk.indices(self.shape[1])
+        part = np.empty((self.shape[0], stop - start))
+        for number, row in enumerate(part):
+            self.file.seek((number * self.shape[1] + start) * self.dtype.itemsize)
+            row[:] = np.frombuffer(self.file.read(len(row) * self.dtype.itemsize), self.dtype)
+        return part
+
+
 def _write_offsets(
-    objective: Objective, checkpoints: dict[str, Weights], last: Any, offsets: Any
+    objective: Objective, checkpoints: dict[str, Weights], last: Any, offsets: _Rows
 ) -> dict[str, str]:
     digests = {}
-    for row, name in enumerate(track(checkpoints, "Reading checkpoints")):
+    for name in track(checkpoints, "Reading checkpoints"):
         point = objective.point(checkpoints[name])
-        offsets[row] = objective.layout.flatten(point).cpu().numpy() - last
-        if not np.isfinite(offsets[row]).all():
+        offsets.append(row := objective.layout.flatten(point).cpu().numpy() - last)
+        if not np.isfinite(row).all():
             raise BasinscopeError(f"Checkpoint {name} holds NaN or infinity. Leave it out.")
         digests[name] = fingerprint(point.values())
     return digests
 
 
-def _principal_plane(offsets: Any) -> tuple[Array, Array, Array, Array]:
+def _principal_plane(offsets: _Rows) -> tuple[Array, Array, Array, Array]:
     """The two directions, the rows' coordinates and distances, and the shares of variance."""
-    step = max(_CHUNK_NUMBERS // len(offsets), 1)
+    step = max(_CHUNK_NUMBERS // offsets.shape[0], 1)
     chunks = [slice(start, start + step) for start in range(0, offsets.shape[1], step)]
-    gram = np.zeros((len(offsets), len(offsets)))
+    gram = np.zeros((offsets.shape[0],) * 2)
     for chunk in chunks:
-        part = np.asarray(offsets[:, chunk], dtype=np.float64)
+        part = offsets.columns(chunk)
         gram += part @ part.T
     if not gram.any() or offsets.shape[1] < 2:
         raise BasinscopeError("The checkpoints do not differ in two trainable weights or more.")
     variances, mixes = np.linalg.eigh(gram)
     variances, mixes = variances[:-3:-1].clip(0), mixes[:, :-3:-1]
     mixes = mixes * np.where(mixes[0] < 0, -1, 1)  # The run starts at positive coordinates.
-    directions = np.hstack([mixes.T @ offsets[:, chunk] for chunk in chunks])
+    directions = np.hstack([mixes.T @ offsets.columns(chunk) for chunk in chunks])
     if variances[1] <= 1e-10 * np.trace(gram):
         directions[1], variances[1] = np.random.default_rng(0).standard_normal(offsets.shape[1]), 0
     directions[0] /= np.linalg.norm(directions[0])
