@@ -9,6 +9,7 @@ import basinscope as bs
 from basinscope.cli import options, outputs, specs
 from basinscope.cli.options import Source, takes_source
 from basinscope.formats.ranges import parse_range
+from basinscope.parallel.launches import launched_rank
 
 Points = Annotated[int, typer.Option(help="Points along each axis.")]
 Range = Annotated[
@@ -50,6 +51,7 @@ def line(
     x: Range = None,
     tolerance: options.Tolerance = None,
     overwrite: options.Overwrite = False,
+    ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> str:
     """The loss on the straight line between two checkpoints, and the barrier."""
@@ -61,6 +63,7 @@ def line(
         tolerance=tolerance,
         out=out,
         overwrite=overwrite,
+        ray=ray,
     )
     return outputs.write_result(result, out, as_json)
 
@@ -85,6 +88,7 @@ def surface(
     ] = None,
     tolerance: options.Tolerance = None,
     overwrite: options.Overwrite = False,
+    ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> str:
     """The loss on a plane around one point."""
@@ -102,6 +106,7 @@ def surface(
         tolerance=tolerance,
         out=out,
         overwrite=overwrite,
+        ray=ray,
     )
     return outputs.write_result(result, out, as_json)
 
@@ -126,7 +131,7 @@ def eigenvalues(
     wanted: Any = {"k": k, "which": which, "tol": tol, "by_layer": by_layer}
     chosen = _matrix(matrix, parameters, preconditioner, method, memory)
     result = bs.eigenvalues(*_prepare(source, out, checkpoint), **wanted, **chosen)
-    return outputs.write_result(result, out, as_json)
+    return "" if launched_rank() else outputs.write_result(result, out, as_json)
 
 
 @takes_source
@@ -148,7 +153,7 @@ def density(
     wanted: Any = {"probes": probes, "steps": steps, "by_layer": by_layer}
     chosen = _matrix(matrix, parameters, preconditioner, method, memory)
     result = bs.density(*_prepare(source, out, checkpoint), **wanted, **chosen)
-    return outputs.write_result(result, out, as_json)
+    return "" if launched_rank() else outputs.write_result(result, out, as_json)
 
 
 def _matrix(
@@ -160,6 +165,7 @@ def _matrix(
         "preconditioner": state,
         "method": method,
         "memory": options.bytes_in(memory),
+        "distributed": launched_rank() is not None,
     }
 
 
@@ -173,6 +179,7 @@ def trajectory(
     points: Points = 25,
     tolerance: options.Tolerance = None,
     overwrite: options.Overwrite = False,
+    ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> str:
     """The path of a run, on the plane that shows most of it."""
@@ -181,6 +188,12 @@ def trajectory(
     files = in_order(checkpoints[0] if len(checkpoints) == 1 else checkpoints)
     objective, *weights = _prepare(source, out, *map(str, files))
     result = bs.trajectory(
-        objective, weights, points=points, tolerance=tolerance, out=out, overwrite=overwrite
+        objective,
+        weights,
+        points=points,
+        tolerance=tolerance,
+        out=out,
+        overwrite=overwrite,
+        ray=ray,
     )
     return outputs.write_result(result, out, as_json)

@@ -110,7 +110,7 @@ class Monitor:
         self._empty = labelled(
             xr.Dataset(), "monitor", self.objective, weights={"start": start}, options=options
         )
-        self._operator = hessian(self.objective, method=method)
+        self._operator = hessian(self.objective, method=method, distributed=False)
         self._writer = _summary_writer(tensorboard)
         self._owns_writer = self._writer is not tensorboard
         self._record(began, first=True)
