@@ -88,3 +88,15 @@ def test_a_wide_gap_takes_fewer_products_than_the_residual_would():
     quick, thorough = (bs.eigenvalues(objective, batch_size=16, thorough=t) for t in (False, True))
     assert quick.products < thorough.products
     assert abs(quick.eigenvalue - thorough.eigenvalue) <= quick.error + thorough.error
+
+
+@pytest.mark.parametrize("block", [None, "3.*"])
+def test_strided_grouped_and_frozen_convolutions_keep_the_hessian(block):
+    case = CASES["batchnorm_cnn"]()
+    torch.manual_seed(0)
+    case.model[0] = nn.Conv2d(2, 3, 1, stride=2, padding=2, bias=False)
+    case.model[3] = nn.Conv2d(3, 3, 2, dilation=2, groups=3)
+    case.model[4] = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 2, 1).requires_grad_(False))
+    operator, expected = bs.hessian(case.objective(), parameters=block), dense_hessian(case)
+    assert_is_hessian(operator, expected[12:27, 12:27] if block else expected)
+    assert operator._sweeps._folded is not None

@@ -18,6 +18,7 @@ from basinscope.core.local import Local
 from basinscope.core.objective import Objective
 from basinscope.core.rewriting import fold_batchnorm, reuse_memory
 from basinscope.core.tracing import NotTraceableError, batch_form, trace
+from basinscope.curvature.convolutions import use_direct_convolutions
 from basinscope.curvature.terms import Summand, build_term
 
 # For ResNet-20, 128 images. Less work would not repay the traces and the check.
@@ -82,4 +83,6 @@ class FoldedLoss:
         if not fold_batchnorm(traced, from_data, from_data):
             return None
         reuse_memory(traced, from_data)
+        if self._device.type == "cpu":
+            use_direct_convolutions(traced)
         return traced.function(traced.data, [*traced.outputs, *traced.guards])

@@ -16,6 +16,7 @@ from basinscope.core.batches import count
 from basinscope.core.local import Local
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
+from basinscope.curvature.convolutions import OWN_NODE
 from basinscope.curvature.custom_functions import check_custom_functions, custom_nodes
 from basinscope.curvature.differences import choose_step
 from basinscope.curvature.differentiable import twice_differentiable, widened
@@ -53,7 +54,7 @@ class Sweeps:
         self._summands: list[Summand] = []
         self._folded: FoldedLoss | None = None
         self._step: float | None = None
-        self._checked: set[str] = set()
+        self._checked = {OWN_NODE}
         self._can_vectorise: bool | None = False if by_differences else None
         for layer in local.module.modules():
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
