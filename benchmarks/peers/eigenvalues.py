@@ -1,0 +1,163 @@
+"""The largest eigenvalues: ours, hessian-eigenthings, curvlinops with eigsh, and PyHessian."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.linalg import eigh_tridiagonal
+
+import basinscope as bs
+from benchmarks.peers import operators, stand_ins
+from benchmarks.peers.stand_ins import TOL, worst_error
+from benchmarks.peers.timing import Entry, Row, Worker, timed
+from benchmarks.peers.workloads import Workload
+
+EIGENTHINGS = "hessian-eigenthings"
+# In forward passes: a product on a kept graph, and building that graph.
+PRODUCT, GRAPH = 6, 3
+_REFERENCE_RESIDUAL = 3e-3  # The error goes as its square.
+
+
+def run_ours(workload, k, seed):
+    if workload.name != "language":
+        bs.eigenvalues(workload.objective(2), max_products=1)  # Imports are not set-up.
+    workload.load()
+    return timed(lambda: bs.eigenvalues(workload.objective(seed=seed), k=k, tol=TOL))
+
+
+class _Watched:
+    """Times the steps of the peer's Lanczos run, and ends it once it can serve as the reference."""
+
+    def __init__(self, operator, k):
+        self.operator, self.k = operator, k
+        self.dtype, self.device = operator.dtype, operator.device
+        self.diagonal, self.beside, self.seconds, self.by_step = [], [], [], []
+        self.clock = time.perf_counter()
+
+    def matvec(self, vector):
+        product = self.operator.matvec(vector)
+        self.seconds.append(time.perf_counter() - self.clock)
+        pairs = list(zip(vector.split(2**20), product.split(2**20), strict=True))
+        self.diagonal.append(sum(float(v.double() @ p.double()) for v, p in pairs))
+        nodes, vectors = eigh_tridiagonal(self.diagonal, self.beside)
+        square = sum(float(p.double().square().sum()) for _, p in pairs) - self.diagonal[-1] ** 2
+        self.beside.append((square - sum(beta**2 for beta in self.beside[-1:])) ** 0.5)
+        self.by_step.append(nodes[::-1].tolist())
+        self.weights = vectors[0, ::-1] ** 2
+        self.residuals = self.beside[-1] * np.abs(vectors[-1] / nodes)[::-1]
+        if len(nodes) >= self.k and self.residuals[: self.k].max() < _REFERENCE_RESIDUAL:
+            raise StopIteration
+        self.clock = time.perf_counter()
+        return product
+
+
+def run_eigenthings(workload, k):
+    """One long run. A shorter one is its beginning, and its end is the reference."""
+    from hessian_eigenthings.algorithms.lanczos import lanczos_tridiagonal
+
+    size, _ = operators.tuned(EIGENTHINGS, workload)
+    operator = operators.build(EIGENTHINGS, workload, size)
+    start = torch.randn(operator.size, generator=torch.Generator().manual_seed(0))
+
+    def iterate():
+        watched = _Watched(operator, k)
+        with suppress(StopIteration):
+            lanczos_tridiagonal(watched, start, 50)
+        return {
+            "nodes": watched.by_step[-1],
+            "weights": watched.weights.tolist(),
+            "residuals": watched.residuals.tolist(),
+            "size": operator.size,
+            "batch_size": size,
+            "seconds": watched.seconds,
+            "by_step": watched.by_step,
+        }
+
+    return timed(iterate)
+
+
+def _at_fewest_steps(run, k, target):
+    reference = run.value
+    errors = {len(v): worst_error(v[:k], reference) for v in reference["by_step"][k - 1 :]}
+    steps, total = next(m for m, error in errors.items() if error <= TOL), len(reference["nodes"])
+    residual = max(reference["residuals"][:k])
+    note = f"{steps} products; the reference took {total}, to a relative residual of {residual:.0e}"
+    entry = Entry(operators.named(EIGENTHINGS, reference["batch_size"]), note, target)
+    for half in np.array_split(reference["seconds"][:steps], min(steps, 2)):
+        entry.add(replace(run, seconds=float(half.mean())), scale=steps, error=errors[steps])
+    return entry
+
+
+def run_tuned_peer(workload, peer, reference, target):
+    """The top eigenvalue for real. Five are its time for a product, times the stand-in's count."""
+    size, _ = operators.tuned(peer, workload)
+    options, predicted, _ = stand_ins.best_settings(peer, reference, 1)
+
+    built = timed(lambda: operators.build(peer, workload, size))
+
+    def top():
+        if peer == "curvlinops":
+            return stand_ins.by_eigsh(built.value.to_scipy(np.float32), 1, 0, **options)
+        return stand_ins.by_pyhessian(built.value, 1, 0, **options)
+
+    run, name = timed(top), operators.named(peer, size)
+    values, products = run.value
+    one = Entry(name, f"{products} products ({predicted} on the stand-in); {options}", target)
+    options, needed, error = stand_ins.best_settings(peer, reference, 5)
+    five = Entry(name, f"extrapolated to the stand-in's {needed} products; {options}", target)
+    return {
+        1: one.add(
+            replace(run, seconds=built.seconds + run.seconds), error=worst_error(values, reference)
+        ),
+        5: five.add(
+            replace(run, seconds=built.seconds + run.seconds * needed / products), error=error
+        ),
+    }
+
+
+def _ours(runs, reference, operations):
+    products = [int(run.value.products) for run in runs]
+    entry = Entry("basinscope", f"{'/'.join(map(str, products))} products")
+    for run in runs:
+        entry.add(run, error=worst_error(run.value.eigenvalue.values, reference))
+    return entry, operations * (GRAPH + PRODUCT * float(np.median(products)))
+
+
+def _alone(function, workload, *arguments):
+    with Worker(workload.setting) as worker:
+        return worker(function, workload, *arguments)
+
+
+def resnet(setting):
+    workload = Workload(setting, "resnet", setting.size(1024, 4))
+    ours = {1: [_alone(run_ours, workload, 1, 0)], 5: []}
+    long = _alone(run_eigenthings, workload, 5)
+    reference = long.value
+    (setting.out / "spectrum.json").write_text(json.dumps(reference))
+    ours[5].append(_alone(run_ours, workload, 5, 0))
+    peers = [_alone(run_tuned_peer, workload, "curvlinops", reference, 4)]
+    for seed in range(1, setting.rounds):
+        for k, runs in ours.items():
+            runs.append(_alone(run_ours, workload, k, seed))
+    peers.append(_alone(run_tuned_peer, workload, "PyHessian", reference, 7))
+    operations = _alone(Workload.operations, workload)
+    for k, runs in ours.items():
+        entry, done = _ours(runs, reference, operations)
+        others = [_at_fewest_steps(long, k, 2), *(peer[k] for peer in peers)]
+        yield Row(f"Top {k} to 1e-3, ResNet-20, 1,024 images", entry, others, done)
+
+
+def language(setting):
+    workload = Workload(setting, "language", setting.size(8, 2))
+    with Worker(setting) as mine:
+        runs = [mine(run_ours, workload, 1, 0)]
+        operations = mine(workload.operations)
+    long = _alone(run_eigenthings, workload, 1)
+    runs += [_alone(run_ours, workload, 1, seed) for seed in range(1, setting.rounds)]
+    entry, done = _ours(runs, long.value, operations)
+    yield Row(
+        "Top 1 to 1e-3, distilgpt2, 512 tokens", entry, [_at_fewest_steps(long, 1, 1.4)], done
+    )

@@ -1,0 +1,124 @@
+"""The models and data that every contender gets, trained once and kept in the output folder."""
+
+import runpy
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import basinscope as bs
+from basinscope.datasets.cache import cached_file
+from basinscope.training.loop import initialise, train
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "cifar_resnet.py"
+CIFAR = runpy.run_path(str(EXAMPLE))
+
+
+@dataclass(frozen=True)
+class Setting:
+    out: Path
+    resnet: Path
+    mlp: Path
+    language_model: str
+    threads: int
+    rounds: int
+    monitor_epochs: int
+    reference_seconds: float
+    tiny: bool  # A rehearsal of the harness, whose figures mean nothing.
+
+    def size(self, real, tiny):
+        return tiny if self.tiny else real
+
+
+@dataclass(frozen=True)
+class Workload:
+    setting: Setting
+    name: str  # "resnet", "mlp" or "language"
+    examples: int
+
+    @cache  # noqa: B019  A worker process keeps its one workload.
+    def load(self):
+        """The model in evaluation mode, its inputs and its targets."""
+        if self.name == "language":
+            return _language(self.setting.language_model, self.examples)
+        if self.name == "mlp":
+            model, data = mlp(), bs.datasets.load("mnist", examples=self.examples)
+        else:
+            model, data = bs.models.resnet(), cifar(self.setting, self.examples)
+        model.load_state_dict(bs.load_weights(getattr(self.setting, self.name)))
+        return model.eval(), *data
+
+    @property
+    def loss(self):
+        return _token_loss if self.name == "language" else cross_entropy
+
+    def objective(self, examples=None, seed=0):
+        model, inputs, targets = self.load()
+        return bs.Objective(model, self.loss, (inputs[:examples], targets[:examples]), seed=seed)
+
+    def batches(self, size, examples=None):
+        _, inputs, targets = self.load()
+        return list(zip(inputs[:examples].split(size), targets[:examples].split(size), strict=True))
+
+    def operations(self):
+        """Floating-point operations of one pass, less those of the MLP's cached first layer."""
+        from torch.utils.flop_counter import FlopCounterMode
+
+        model, inputs, _ = self.load()
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            model(inputs[:1])
+        cached = 2 * model[1].weight.numel() if self.name == "mlp" else 0
+        return (counter.get_total_flops() - cached) * len(inputs)
+
+
+def cifar(setting, examples):
+    inputs, targets = CIFAR["images"]("train", examples)
+    side = setting.size(32, 4)
+    return inputs[..., :side, :side].contiguous(), targets
+
+
+def mlp():
+    hidden = (nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU())
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(64, 10))
+
+
+class _Logits(nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, tokens):
+        return self.network(tokens, use_cache=False).logits
+
+
+def _language(name, windows, window=64):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    network = AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
+    text = cached_file("tinyshakespeare", "input.txt").read_text()[: 8 * windows * window]
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(text).input_ids)
+    inputs, targets = (tokens[start : start + windows * window] for start in (0, 1))
+    return _Logits(network).eval(), inputs.view(windows, window), targets.view(windows, window)
+
+
+def _token_loss(logits, targets):
+    return cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def train_missing(setting):
+    if not setting.resnet.exists():
+        folder = setting.resnet.with_suffix("")
+        for leftover in folder.glob("epoch-*.pt"):
+            leftover.unlink()
+        subprocess.run([sys.executable, EXAMPLE, "--seed=1", f"--out={folder}"], check=True)
+    if not setting.mlp.exists():
+        model = initialise(mlp, seed=0)
+        data = bs.datasets.load("mnist", examples=setting.size(None, 1024))
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+        train(model, optimizer, cross_entropy, data, epochs=3, batch_size=128, order_seed=0)
+        torch.save(model.state_dict(), setting.mlp)
