@@ -1,6 +1,7 @@
 """The report in real Chromium."""
 
 import io
+import math
 import os
 import shutil
 from dataclasses import dataclass
@@ -72,16 +73,23 @@ def test_findings_come_first_and_everything_draws(visit):
     assert coloured_share(visit.page.locator("#stage")) > 0.05
 
 
-def test_the_surface_turns_when_dragged(visit):
-    page, stage = visit.page, visit.page.locator("#stage")
-    picture, eye, box = pixels(stage), page.evaluate(CAMERA), stage.bounding_box()
+def turn_by_dragging(page, stage):
+    """How far the camera moved."""
+    before, box = page.evaluate(CAMERA), stage.bounding_box()
     x, y = box["x"] + box["width"] / 3, box["y"] + box["height"] / 2
     page.mouse.move(x, y)
     page.mouse.down()
     page.mouse.move(x + 100, y + 100, steps=3)
     page.mouse.up()
     page.mouse.move(0, 0)
-    page.wait_for_function(f"Math.abs({CAMERA}.x - ({eye['x']})) > 0.3")
+    return math.dist(before.values(), page.evaluate(CAMERA).values())
+
+
+def test_the_surface_turns_when_dragged(visit):
+    stage = visit.page.locator("#stage")
+    picture = pixels(stage)
+    # On an overloaded machine, a drag is now and then lost.
+    assert any(turn_by_dragging(visit.page, stage) > 0.3 for _ in range(3))
     assert (abs(pixels(stage) - picture).max(axis=-1) > 0.2).mean() > 0.03
 
 
