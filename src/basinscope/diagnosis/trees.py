@@ -77,6 +77,10 @@ def budget_finding(plan: Plan, left_out: Sequence[str]) -> list[Finding]:
         return []
     least, most = min(taken), max(taken)
     used = f"{least:,}" if least == most else f"between {least:,} and {most:,}"
-    headline = f"The measurements used {used} of the {plan.available:,} examples."
+    headline = (
+        f"The measurements used {used} of the {plan.available:,} examples."
+        if least < plan.available
+        else "Not every measurement was taken."
+    )
     omitted = f"Left out: {'; '.join(left_out)}. " if left_out else ""
     return [Finding("Coverage", headline, f"{omitted}A larger budget takes more.")]

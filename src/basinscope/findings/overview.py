@@ -21,9 +21,7 @@ def findings_of(results: Sequence[xr.Dataset | xr.DataTree]) -> list[Finding]:
 def _findings(result: xr.Dataset | xr.DataTree) -> Iterator[Finding]:
     if not result.attrs.get("complete", True):
         detail = "The same call or command resumes it. Until then there is no verdict."
-        yield Finding(
-            "Progress", f"This {result.attrs.get(KIND)} is unfinished.", detail, "warning"
-        )
+        yield Finding("Progress", "This measurement is unfinished.", detail, "warning")
     elif isinstance(result, xr.Dataset):
         reader = _READERS.get(str(result.attrs.get(KIND)))
         if reader and (finding := reader(result)):
