@@ -66,8 +66,8 @@ def conclude(settings: Settings, store: Store) -> Outcome:
     axes.axhline(predicted, color=MUTED, linestyle="--", linewidth=1, label="Theorem 1")
     axes.set(yscale="log", ylabel="condition number at the start")
     drawing.depth_axis(axes, result.depth)
-    legend(axes, ncols=4)
-    reading = "A flat curve means that depth leaves the start as well conditioned as it was."
+    legend(axes, ncols=2)
+    reading = "A flat curve means that depth does no harm; a value of 10¹² means at least that."
     return Outcome(
         [judge(result.condition)],
         [drawing.finished("condition", "Condition number at the start", figure, reading)],

@@ -18,13 +18,15 @@ FAMILY_COLOURS = dict(
 
 
 def finished(name: str, title: str, figure: Figure, reading: str) -> Plot:
-    """The plot, with plain numbers on its logarithmic axes."""
+    """The plot, with plain numbers on those logarithmic axes that have room for them."""
     for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
-        if axis.get_scale() == "log" and axis.isDefault_majloc:
+        if axis.get_scale() != "log" or not axis.isDefault_majloc:
+            continue
+        decades = np.ptp(np.log10(axis.get_view_interval()))
+        if decades < 6:
             plain_log_ticks(axis)
-            decades = np.ptp(np.log10(axis.get_view_interval()))
-            if decades < 2.5:
-                axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades > 1 else "all"))
+        if decades < 2.5:
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades > 1 else "all"))
     return Plot(name, title, figure, reading)
 
 

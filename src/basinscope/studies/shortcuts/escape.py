@@ -137,7 +137,7 @@ def draw(result: xr.Dataset, final: xr.Dataset, depth: int) -> Plot:
     loss.set(ylabel="final training loss")
     for axes in (steps, loss):
         axes.set(xscale="log", xlabel="ε, as a multiple of Xavier's scale")
-        legend(axes)
+        legend(axes, ncols=2)
     reading = "A curve ends where a seed never escaped, or diverged; at ε = 0 none ever moves."
     return drawing.finished("escape", "Leaving zero", figure, reading)
 
