@@ -8,7 +8,7 @@ from torch import nn
 
 import basinscope as bs
 from basinscope.slices import replays, strategies
-from basinscope.slices.programs import FOLDED, FROZEN, LINEAR
+from basinscope.slices.programs import FOLDED, FROZEN, FUSED, LINEAR
 from basinscope.slices.replays import Replay
 from basinscope.slices.subspaces import Subspace
 from basinscope.slices.walking import Walker
@@ -178,6 +178,35 @@ def test_the_choice_is_made_once_and_repeated_elsewhere(monkeypatch):
     second.choices.made.update(json.loads(json.dumps(first.choices.made)))
     monkeypatch.setattr(strategies, "choose", lambda *_: pytest.fail("chose again"))
     assert walk(second, plane_of(second)) == (found, used)
+
+
+class Sums(nn.Module):
+    """A sum whose other term is read again later, one of two convolutions, and a broadcast."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv2d(3, 3, 3, padding=1) for _ in range(6))
+
+    def forward(self, x):
+        a, b, c, d, e, f = self.layers
+        first = a(x).tanh()
+        second = (b(first.sin()) + first).relu()
+        third = c(second) + d(first)
+        return (f(e(third) + third.mean((2, 3), keepdim=True)) + x).mean((2, 3))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("build", [Sums, lambda: bs.models.resnet(8, width=0.5)])
+def test_fused_kernels_give_the_plain_values(build, channels_last, force):
+    force(fused=True, growth=2)
+    torch.manual_seed(0)
+    data = torch.randn(72, 3, 4, 4), torch.arange(72) % 3
+    objective = bs.Objective(build(), F.cross_entropy, data)
+    objective.choices.made["channels last"] = channels_last
+    found, used = walk(objective, plane_of(objective))
+    assert FUSED in used
+    assert_same(found, walk(objective, plane_of(objective), expected=1)[0])
 
 
 def _broken(_):

@@ -22,6 +22,11 @@ def bias_of(layer: fx.Node) -> Any:
     return layer.args[2] if len(layer.args) > 2 else None
 
 
+def convolution_arguments(layer: fx.Node) -> tuple[Any, ...]:
+    """Input, weight, bias, stride, padding, dilation and groups of a 2-D convolution."""
+    return (*layer.args, *(None, None, None, [1, 1], [0, 0], [1, 1], 1)[len(layer.args) :])
+
+
 def fold_batchnorm(trace: Trace, among: Container[fx.Node], from_data: Container[fx.Node]) -> bool:
     """Move each batch norm with stored statistics into the weights of the layer before it."""
     graph, folded = trace.graph, False

@@ -9,7 +9,9 @@ from torch import Tensor, fx
 
 from basinscope.core.rewriting import CONVOLUTIONS, aten, bias_of, fold_batchnorm, reuse_memory
 from basinscope.core.tracing import NotTraceableError, Trace
+from basinscope.slices.fusion import fuse_convolutions
 
+FUSED = "fused kernels"
 FROZEN, LINEAR, FOLDED = "frozen layers once", "linear layers once", "folded batch norm"
 
 # Mixing cached outputs reads each of them, which pays only if the layer sums many more numbers.
@@ -25,7 +27,9 @@ class Program:
     coefficients, and their layers may cache `room` bytes for one batch.
     """
 
-    def __init__(self, trace: Trace, terms: Mapping[str, Sequence[Tensor]], room: float) -> None:
+    def __init__(
+        self, trace: Trace, terms: Mapping[str, Sequence[Tensor]], room: float, fused: bool
+    ) -> None:
         self._trace, self._terms = trace, terms
         self.shortcuts: set[str] = set()
         with trace.graph.inserting_before(next(iter(trace.graph.nodes))):
@@ -43,6 +47,9 @@ class Program:
         if fold_batchnorm(trace, self._from_data & self._from_point, self._from_data):
             self.shortcuts.add(FOLDED)
         self._classify()
+        if fused and fuse_convolutions(trace, self._from_data & self._from_point):
+            self.shortcuts.add(FUSED)
+            self._classify()
         self._split()
 
     def _classify(self) -> None:

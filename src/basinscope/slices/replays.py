@@ -37,7 +37,9 @@ class Replay:
     Its batches are `growth` times as large as the evaluator's.
     """
 
-    def __init__(self, objective: Objective, subspace: Subspace, growth: int = 1) -> None:
+    def __init__(
+        self, objective: Objective, subspace: Subspace, growth: int = 1, fused: bool = False
+    ) -> None:
         self._objective, self._subspace = objective, subspace
         self._replica = replica = objective.replica
         self._evaluators = evaluators_of(objective)
@@ -67,7 +69,9 @@ class Replay:
         if len(examples) > _MOST_FORMS:
             raise NotTraceableError("the batches have too many shapes")
         self._examples = sum(count(batch) for _, batch in self._batches)
-        self._programs = {form: self._program(*example) for form, example in examples.items()}
+        self._programs = {
+            form: self._program(*example, fused) for form, example in examples.items()
+        }
         self.shortcuts = set().union(*(each.shortcuts for each in self._programs.values()))
         self.widest = max(program.widest for program in self._programs.values())
         self.widest_made = max(program.widest_made for program in self._programs.values())
@@ -77,11 +81,11 @@ class Replay:
         self._cached: dict[int, Outputs] = {}
         self.cached_bytes = 0
 
-    def _program(self, evaluator: Evaluator, batch: Any) -> Program:
+    def _program(self, evaluator: Evaluator, batch: Any, fused: bool) -> Program:
         with self._replica.running(evaluator.mode):
             traced = trace(evaluator.outputs, batch, self._moving, self._replica.device)
         # The other half is for what frozen layers give.
-        return Program(traced, self._linear, CACHE_BYTES / 2 * count(batch) / self._examples)
+        return Program(traced, self._linear, CACHE_BYTES / 2 * count(batch) / self._examples, fused)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -103,6 +107,10 @@ class Replay:
     def commonest(self) -> int:
         """A batch of the shape that most have."""
         return self._forms.index(max(self._programs, key=self._forms.count))
+
+    @property
+    def batch_size(self) -> int:
+        return count(self._batches[self.commonest][1])
 
     def compiled(self, compiler: Callable[[Any], Any]) -> "Replay":
         """With the same cache. Only the commonest shape is compiled, since each takes as long."""

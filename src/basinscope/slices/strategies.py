@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from basinscope.core.devices import synchronise
 from basinscope.core.measurement import Array, Measurement, named_scalars
 from basinscope.core.objective import Objective
+from basinscope.core.tracing import NotTraceableError
 from basinscope.slices.replays import Replay, evaluators_of
 from basinscope.slices.subspaces import Subspace
 
@@ -21,12 +22,13 @@ from basinscope.slices.subspaces import Subspace
 LEAST_POINTS, LEAST_RUNS, LEAST_SECONDS = 8, 24, 1.0
 # Compiling takes about half a minute, and saves about a tenth.
 COMPILE_SECONDS = 900.0
-GAIN = 0.95
+GAIN = 0.97
 # A batch that takes longer than this gains nothing from losing Python's overhead.
 _SMALL_BATCH_SECONDS = 0.01
 _ACTIVATION_BYTES = 2**20
 _GROUP_BYTES = 8 * 2**20
 _GROUPS_TO_REPAY = 8
+_RUNS_TO_FUSE = 1000
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Strategy:
     traced: bool = False
     growth: int = 1
     together: int = 1
+    fused: bool = False
     compiled: bool = False
 
     def names(self, replay: Replay) -> list[str]:
@@ -58,32 +61,80 @@ def choose(
     seconds = batch_seconds * _batches(objective) * expected
     if seconds < LEAST_SECONDS or not _is_finite(subspace):
         return Strategy(), None
-    probes, is_small = _probes(subspace), batch_seconds < _SMALL_BATCH_SECONDS
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        replay = Replay(objective, subspace)
-        growth = _growth(objective, replay) if is_small else 1
-        if growth > 1:
-            replay = Replay(objective, subspace, growth)
-        is_long = seconds > COMPILE_SECONDS
-        if (replay.shortcuts or is_small or is_long) and replay.agrees(probes[0].tolist()):
-            replay.fill_cache()
-            together = _group_size(replay, probes, expected, timed) if is_small else 1
-            if together == 1 and is_long and (better := _compiled(objective, subspace, replay)):
-                return Strategy(True, growth, compiled=True), better
-            if replay.shortcuts or is_small:
-                return Strategy(True, growth, together), replay
+        if batch_seconds < _SMALL_BATCH_SECONDS:
+            strategy, replay = _for_small_batches(objective, subspace, expected)
+        else:
+            strategy, replay = _for_large_batches(objective, subspace, seconds, batch_seconds)
+        if strategy.together == 1 and seconds > COMPILE_SECONDS:
+            with suppress(Exception):  # There may be no compiler.
+                compiled = _checked(replay.compiled(compiler), subspace)
+                if _fastest([replay, compiled], objective, subspace):
+                    strategy, replay = replace(strategy, compiled=True), compiled
+        if replay.shortcuts or strategy.compiled or batch_seconds < _SMALL_BATCH_SECONDS:
+            return strategy, replay
     return Strategy(), None
+
+
+def _for_small_batches(
+    objective: Objective, subspace: Subspace, expected: int
+) -> tuple[Strategy, Replay]:
+    """Python's overhead counts here, so batches and points are joined."""
+    replay = Replay(objective, subspace)
+    if (growth := _growth(objective, replay)) > 1:
+        replay = Replay(objective, subspace, growth)
+    _checked(replay, subspace).fill_cache()
+    together = _group_size(replay, _probes(subspace), expected, partial(_seconds, objective.device))
+    return Strategy(traced=True, growth=growth, together=together), replay
+
+
+def _for_large_batches(
+    objective: Objective, subspace: Subspace, seconds: float, batch_seconds: float
+) -> tuple[Strategy, Replay]:
+    """Fused kernels pass over memory less often, which may favour a larger batch."""
+    replay = Replay(objective, subspace)
+    may_fuse = objective.device.type == "cpu" and seconds >= _RUNS_TO_FUSE * batch_seconds
+    may_fuse &= bool(objective.replica.kernels())
+    if not (replay.shortcuts or may_fuse or seconds > COMPILE_SECONDS):
+        raise NotTraceableError("there is nothing to gain")
+    found = {Strategy(traced=True): _checked(replay, subspace)}
+    if may_fuse:
+        for growth in (1, 2) if objective.evaluator().accounts.any_cut else (1,):
+            with suppress(Exception):
+                replay = _checked(Replay(objective, subspace, growth, fused=True), subspace)
+                found[Strategy(traced=True, growth=growth, fused=True)] = replay
+    strategy, replay = list(found.items())[_fastest(list(found.values()), objective, subspace)]
+    replay.fill_cache()
+    return strategy, replay
+
+
+def _checked(replay: Replay, subspace: Subspace) -> Replay:
+    if not replay.agrees(_probes(subspace)[0].tolist()):
+        raise NotTraceableError("the replay differs from the model")
+    return replay
+
+
+def _fastest(replays: list[Replay], objective: Objective, subspace: Subspace) -> int:
+    """By the time for an example. Any but the first must be faster by more than noise."""
+    if len(replays) == 1:
+        return 0
+    row = _probes(subspace)[0].tolist()
+
+    def seconds(replay: Replay) -> float:
+        run = partial(replay.run_batch, replay.commonest, row)
+        return _seconds(objective.device, run) / replay.batch_size
+
+    best = np.median([[seconds(replay) for replay in replays] for _ in range(5)], axis=0)
+    best[0] *= GAIN
+    return int(best.argmin())
 
 
 def rebuild(objective: Objective, subspace: Subspace, strategy: Strategy) -> Replay | None:
     """What an earlier process chose. This machine may lack something that it had."""
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        replay = Replay(objective, subspace, strategy.growth)
-        if strategy.compiled:
-            replay = replay.compiled(compiler)
-        if replay.agrees(_probes(subspace)[0].tolist()):
-            replay.fill_cache()
-            return replay
+        replay = Replay(objective, subspace, strategy.growth, strategy.fused)
+        replay.fill_cache()
+        return _checked(replay.compiled(compiler) if strategy.compiled else replay, subspace)
     return None
 
 
@@ -146,15 +197,3 @@ def _group_size(replay: Replay, probes: Array, expected: int, timed: Callable[[A
 
 def _table(points: list[dict[str, Measurement]]) -> Array:
     return np.array([list(named_scalars(point).values()) for point in points])
-
-
-def _compiled(objective: Objective, subspace: Subspace, eager: Replay) -> Replay | None:
-    """A compiled replay, if a compiler works here and its code is faster."""
-    row, timed = _probes(subspace)[0].tolist(), partial(_seconds, objective.device)
-    with suppress(Exception):
-        replay = eager.compiled(compiler)
-        if replay.agrees(row):
-            pair = [partial(each.run_batch, each.commonest, row) for each in (replay, eager)]
-            new, old = np.min([[timed(run) for run in pair] for _ in range(5)], axis=0)
-            return replay if new < GAIN * old else None
-    return None
