@@ -29,7 +29,7 @@ class Budget:
         total = ceiling
         if memory is None and device.type == "cpu":
             total = min(total, _CPU_DEFAULT + _FEW_VECTORS * vector)
-        vectors = min(total, max(_FEW_VECTORS * vector, min(total // 4, _MANY_VECTORS * vector)))
+        vectors = min(total, max(_FEW_VECTORS * vector, min(total // 8, _MANY_VECTORS * vector)))
         dense = min(ceiling, _DENSE_DEFAULT) if memory is None else memory
         return cls(vectors, total - vectors, dense, ceiling)
 

@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from basinscope.core.rewriting import aten
+from basinscope.core.rewriting import aten, convolution_arguments
 from basinscope.core.tracing import Trace
 
 OWN_NODE = "_DirectConvolutionBackward"
-_DEFAULTS = (None, None, None, [1, 1], [0, 0], [1, 1], 1)
 
 
 def use_direct_convolutions(trace: Trace) -> None:
     """Replace the 2-D convolutions of batches."""
     for node in trace.graph.nodes:
         if node.target is aten.conv2d.default and len(node.meta["shape"]) == 4:
-            node.target, node.args = _convolution, (*node.args, *_DEFAULTS[len(node.args) :])
+            node.target, node.args = _convolution, convolution_arguments(node)
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:

@@ -42,7 +42,8 @@ def eigenvalues(
     of each is below tol·max(|λ|, floor·max|λ|); a repeated eigenvalue appears as often as it
     occurs. After `max_products` or `seconds`, the best so far come back with `converged` false.
     Where products are costly, it starts from a subset's eigenvectors and stops on the estimated
-    error, residual²/gap, unless `thorough`. The further options, which choose the matrix, are those of `hessian`.
+    error, residual²/gap, unless `thorough`. The further options, which choose the matrix, are
+    those of `hessian`.
     """
     goal = Goal(k, which, tol, floor)
     operator = hessian(objective, weights, **matrix)

@@ -193,7 +193,6 @@ class Sweeps:
         _, saved = self._measured(self._summand(probe), 1.0 if self.by_differences else None)
         available = self.share.available()
         target = _CPU_GRAPH_BYTES if self.objective.device.type == "cpu" else available // 8
-        target //= 2 if self._folded else 1  # Its graph is half the size; what flows is not.
         # Each piece also costs some passes over the weights, which a large model must spread.
         target = min(max(target, 2 * _bytes(self.parameters)), available // 4)
         size = 2 ** int(math.log2(max(1, target * count(probe.batch) // max(saved, 1))))
