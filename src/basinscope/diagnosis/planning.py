@@ -12,6 +12,7 @@ import torch
 
 from basinscope.core.checks import positive_number, whole_number
 from basinscope.core.devices import synchronise
+from basinscope.core.memory import available_bytes
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
 from basinscope.curvature.operators import MatrixOptions, hessian
@@ -126,9 +127,12 @@ class Plan:
         if self._fixed is not None:
             return min(self._fixed, self.available)
         ample = room / sum(want.seconds(1, want.wanted) for want in wants)
+        sparing = room / sum(want.seconds(1, want.least) for want in wants)
+        # Less than one batch says little, so what is optional is rather left out.
+        least = min(self._batch, 32) if all(want.optional for want in wants) else 2
         needed = [want for want in wants if not want.optional] or wants
-        sparing = room / sum(want.seconds(1, 2 * want.least) for want in needed)
-        examples = int(max(ample, min(sparing, USUAL_LEAST_EXAMPLES), 2))
+        bare = room / sum(want.seconds(1, 2 * want.least) for want in needed)
+        examples = int(max(ample, min(sparing, USUAL_LEAST_EXAMPLES), min(bare, 64), least))
         if examples >= most:
             return most
         # Whole batches: batch norm makes a short one much sharper.
@@ -144,10 +148,17 @@ class Plan:
 
     def _fitting(self, name: str) -> int:
         step, names = self.steps[name], list(self.steps)
-        ahead = sum(self.steps[later].seconds for later in names[names.index(name) :])
+        later = [self.steps[each] for each in names[names.index(name) :]]
+        ahead = sum(each.seconds for each in later)
         left = max(self.seconds_left, 0)
         if not step.count:  # Stages that were not needed may have left it room.
-            return step.want.count_within(PLANNED_SHARE * left - ahead, step.examples)
+            spare = step.want.count_within(PLANNED_SHARE * left - ahead, step.examples)
+            # Earlier steps matter more, so its least may also push out optional ones after it.
+            needed = sum(each.seconds for each in later if not each.want.optional)
+            fits = (
+                step.want.seconds(step.examples, step.want.least) <= PLANNED_SHARE * left - needed
+            )
+            return spare or step.want.least * fits
         if ahead <= 0.9 * left:
             return step.count
         return step.want.count_within(0.9 * left * step.seconds / ahead, step.examples)
@@ -162,6 +173,15 @@ class Plan:
         if sum(step.seconds for step in self.steps.values()) > self.seconds_left:
             lines.append("Even the least that gives a verdict will take longer than the budget.")
         return "\n".join(lines)
+
+
+def curvature_memory(objective: Objective, given: float | None) -> float | None:
+    """On a CPU, a large model's few vectors leave no room for kept graphs beside the rest."""
+    vectors = 8 * objective.layout.size * objective.layout.dtype.itemsize
+    is_large = objective.device.type == "cpu" and vectors > 2 * 2**30
+    if given is None and is_large:
+        return min(vectors, available_bytes(objective.device) // 2)
+    return given
 
 
 def grid_for(affordable: int) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from basinscope.findings.verdicts import Stationarity
 from basinscope.findings.words import number, percent, with_error
 
 _LOCAL = (
-    "This limit is local and full-batch, with dropout off: minibatch noise can need less, "
-    "and it moves as training goes on."
+    "The limit is local and full-batch, with dropout off, and its error is only the solver's: "
+    "minibatch noise can need less, and it moves with the sample and as training goes on."
 )
 
 
@@ -49,7 +49,7 @@ def point_finding(name: str, point: Stationarity) -> Finding:
         ),
         verdicts.MINIMUM: ("is a minimum, within tolerance", "", "good"),
         verdicts.UNDECIDED: (
-            "may be a minimum or a saddle",
+            "has no verdict yet: one step gains little, but a saddle is not ruled out",
             f"{doubt} A larger budget would settle it.",
             "neutral",
         ),
@@ -83,7 +83,7 @@ def advice_finding(advice: Advice) -> Finding:
     matrix = "Hessian as its saved state scales it" if advice.preconditioned else "Hessian"
     parts = [
         f"The largest eigenvalue of the {matrix} is {number(advice.sharpness)}, which gives "
-        f"{with_error(advice.largest_stable, advice.error)}."
+        f"{with_error(advice.largest_stable, advice.error)} on the examples that were used."
     ]
     if not advice.converged:
         parts.append("That eigenvalue had not converged, so the true limit may be lower.")

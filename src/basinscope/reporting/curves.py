@@ -57,6 +57,12 @@ def descent_panels(result: xr.Dataset) -> list[Panel]:
         if style.spans_decades(steps[steps > 0]):
             style.signed_log_scale(axes, "x", steps[steps > 0].min())
             axes.set_xlim(left=0)
+        # The long steps overshoot by far, and would hide the dip.
+        start, drop = float(result["loss"][0]), scalar(result, "drop")
+        reach = 3 * max(drop, 0.05 * abs(start))
+        if result["loss"].max() > start + 3 * reach > start:
+            axes.set_yscale("linear")
+            axes.set_ylim(start - reach / 2, start + reach)
 
     def clause() -> str:
         drop, norm = scalar(result, "drop"), number(scalar(result, "gradient_norm"))
