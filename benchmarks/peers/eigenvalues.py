@@ -18,6 +18,7 @@ from benchmarks.peers.workloads import Workload
 EIGENTHINGS = "hessian-eigenthings"
 # In forward passes: a product on a kept graph, and building that graph.
 PRODUCT, GRAPH = 6, 3
+_LANGUAGE_MEMORY = 6 * 2**30  # By default the vectors of so large a model leave no room for graphs.
 _REFERENCE_RESIDUAL = 3e-3  # The error goes as its square.
 
 
@@ -25,7 +26,8 @@ def run_ours(workload, k, seed):
     if workload.name != "language":
         bs.eigenvalues(workload.objective(2), max_products=1)  # Imports are not set-up.
     workload.load()
-    return timed(lambda: bs.eigenvalues(workload.objective(seed=seed), k=k, tol=TOL))
+    memory = _LANGUAGE_MEMORY if workload.name == "language" else None
+    return timed(lambda: bs.eigenvalues(workload.objective(seed=seed), k=k, tol=TOL, memory=memory))
 
 
 class _Watched:

@@ -24,11 +24,11 @@ class Budget:
     def of(
         cls, memory: int | None, *, vector: int, available: int, device: torch.device
     ) -> "Budget":
-        """Unless `memory` is given: 2 GiB and eight vectors on a CPU, and half of what is free."""
+        """Unless `memory` is given: 2 GiB or eight vectors on a CPU, and half of what is free."""
         ceiling = available // 2 if memory is None else memory
         total = ceiling
         if memory is None and device.type == "cpu":
-            total = min(total, _CPU_DEFAULT + _FEW_VECTORS * vector)
+            total = min(total, max(_CPU_DEFAULT, _FEW_VECTORS * vector))
         vectors = min(total, max(_FEW_VECTORS * vector, min(total // 8, _MANY_VECTORS * vector)))
         dense = min(ceiling, _DENSE_DEFAULT) if memory is None else memory
         return cls(vectors, total - vectors, dense, ceiling)

@@ -65,7 +65,7 @@ class FoldedLoss:
     def __call__(self, piece: Piece) -> Tensor:
         if program := self._program(piece.batch):
             with suppress(NotTraceableError):  # The model would take another branch.
-                return program(*nested.tensors(piece.batch))[0] * piece.share  # type: ignore[no-any-return]
+                return program(*nested.tensors(piece.batch))[0] * piece.share
         return self._local.loss(piece)
 
     def _program(self, batch: Any) -> Callable[..., Any] | None:

@@ -54,7 +54,7 @@ def _fused(other: Tensor | None, overwrite: bool, relu: bool, x: Tensor, *layer:
     kernels, layer = torch.ops.mkldnn, (weight, bias, padding, stride, dilation, groups)
     if other is None:
         return kernels._convolution_pointwise.default(x, *layer, "relu", [], "")
-    after = ("add", 1.0, "relu" if relu else None, [], "")
+    after: Any = ("add", 1.0, "relu" if relu else None, [], "")
     if overwrite:
         return kernels._convolution_pointwise_.binary(other, x, *layer, *after)
     return kernels._convolution_pointwise.binary(x, other, *layer, *after)
