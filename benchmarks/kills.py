@@ -28,7 +28,8 @@ from basinscope.slices.samples import Samples
 from basinscope.studies import runs
 
 PRELOADED = [
-    "benchmarks.kills",
+    "h5netcdf",
+    "basinscope.cli.app",
     "basinscope.diagnosis.comparison",
     "basinscope.diagnosis.inspection",
     "basinscope.reporting.page",

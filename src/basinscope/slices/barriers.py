@@ -7,6 +7,7 @@ from basinscope.core.measurement import Array, influence
 from basinscope.slices.samples import Samples
 
 _DRAWS = 20_000
+_BLOCKS = 100  # Or memory would grow as draws times points.
 
 
 def path_dataset(samples: Samples, dim: str, positions: Array) -> xr.Dataset:
@@ -56,7 +57,9 @@ def _simultaneous_factor(parts: Array, errors: Array) -> float:
     left, singular, _ = np.linalg.svd(parts[varying] / errors[varying, None], full_matrices=False)
     rank = int((singular > 1e-3).sum())
     generator = np.random.default_rng(0)
-    draws = generator.standard_normal((_DRAWS, rank)) @ (left[:, :rank] * singular[:rank]).T
+    mixing, rows = (left[:, :rank] * singular[:rank]).T, _DRAWS // _BLOCKS
+    blocks = (generator.standard_normal((rows, rank)) @ mixing for _ in range(_BLOCKS))
+    largest = np.concatenate([np.abs(draws).max(axis=1) for draws in blocks])
     freedom = parts.shape[1] - 1
     spread = np.sqrt(generator.chisquare(freedom, _DRAWS) / freedom)
-    return float(np.quantile(np.abs(draws).max(axis=1) / spread, 0.95))
+    return float(np.quantile(largest / spread, 0.95))
