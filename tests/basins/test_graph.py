@@ -55,6 +55,7 @@ def test_recording_leaves_buffers_and_the_random_state(fails):
 
     model = Net(forward, norm=nn.BatchNorm1d(3), drop=nn.Dropout())
     model.register_buffer("calls", torch.zeros(()))
+    model.register_buffer("unwritable", torch.zeros(1).expand(3))
     x = torch.randn(4, 3)
     state, random = {k: v.clone() for k, v in model.state_dict().items()}, torch.get_rng_state()
     with pytest.raises(KeyError) if fails else nullcontext():

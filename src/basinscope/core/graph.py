@@ -164,7 +164,8 @@ def _restoring(model: nn.Module) -> Iterator[None]:
     finally:
         for module, name, buffer, before in saved:
             # Through `.data`, so that an autograd graph that holds the buffer stays valid.
-            buffer.data.copy_(before)
+            if buffer.layout == torch.strided and not torch.equal(buffer, before):
+                buffer.data.copy_(before)
             setattr(module, name, buffer)
 
 
