@@ -28,6 +28,16 @@ def test_the_saved_merge_beats_the_average_and_has_the_loss_reported(
     assert list(merged.result.role.values) == ["parent"] * count + ["stage", "stage", "merged"]
 
 
+def test_the_default_takes_the_better_method(trained):
+    objective, a, b, _ = trained("batchnorm")
+    found = {
+        method: float(bs.merge(objective, a, b, method=method).result.loss[-1])
+        for method in ("auto", "weights", "activations")
+    }
+    assert found["weights"] != found["activations"]
+    assert found["auto"] == pytest.approx(min(found["weights"], found["activations"]))
+
+
 def test_permuted_copies_merge_into_the_original():
     model = networks.randomised(networks.mlp())
     copies = [networks.shuffle_chain(model, seed) for seed in (1, 2)]

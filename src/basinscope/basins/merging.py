@@ -1,7 +1,8 @@
 """Average several networks into one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain, count
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -23,18 +24,19 @@ _MOST_ROUNDS = 5
 def merge(
     objective: Objective,
     *checkpoints: Weights,
-    method: str = "weights",
+    method: str = "auto",
     align: bool = True,
     repair: bool = True,
 ) -> Explained:
     """The aligned, averaged and repaired checkpoints, as a state dict.
 
     Each is aligned to the first by `method`, and three or more then in turn to the mean of the
-    others (Ainsworth et al., 2023). Repair estimates batch-norm statistics again on `data`, and
+    others (Ainsworth et al., 2023); "auto" keeps whichever method gives the lower loss on `data`.
+    Repair estimates batch-norm statistics again on `data`, and
     rescales the other hidden units (Jordan et al., 2023) if that lowers the loss on `data`. The
     state dict's `result` has the loss of each parent and after each stage.
     """
-    one_of("method", method, METHODS)
+    one_of("method", method, ("auto", *METHODS))
     if len(checkpoints) < 2:
         raise BasinscopeError(
             f"merge needs two or more checkpoints and got {len(checkpoints)}. "
@@ -43,18 +45,38 @@ def merge(
     names = distinct_names(checkpoints, (f"checkpoint {number}" for number in count(1)))
     parents = finite_points(objective, dict(zip(names, checkpoints, strict=True)))
     points = list(parents.values())
-    aligned = _aligned(objective, points, method) if align else points
-    merged, rescaled = _repaired(objective, aligned) if repair else (_mean(aligned), False)
+    attempts = list(_attempts(objective, points, method if align else None, repair))
+    stored = objective.variant(batchnorm="keep")  # Each network as it would be used.
+    alone = stored.variant(held_out=False)
+    losses = [alone.measure(each.merged)[""].loss for each in attempts] if attempts[1:] else [0]
+    used, aligned, merged, rescaled = attempts[int(np.nan_to_num(losses, nan=np.inf).argmin())]
 
     def explain() -> xr.Dataset:
-        # Each network as it would be used: with the statistics that it stores.
-        stored = objective.variant(batchnorm="keep")
         stages = {"averaged": points} | ({"aligned": aligned} if align else {})
         result = _losses(stored, parents, stages, merged).assign(rescaled=rescaled)
-        options = {"method": method, "align": align, "repair": repair}
+        options = {"method": used, "align": align, "repair": repair}
         return labelled(result, "merge", stored, parents, options)
 
     return Explained(objective.state_dict(merged), explain)
+
+
+class _Attempt(NamedTuple):
+    method: str | None
+    aligned: list[Point]
+    merged: Point
+    rescaled: bool
+
+
+def _attempts(
+    objective: Objective, points: list[Point], method: str | None, repair: bool
+) -> Iterator[_Attempt]:
+    for each in METHODS if method == "auto" else [method]:
+        aligned = points if each is None else _aligned(objective, points, each)
+        merged, rescaled = _repaired(objective, aligned) if repair else (_mean(aligned), False)
+        yield _Attempt(each, aligned, merged, rescaled)
+        pairs = zip(points, aligned, strict=True)
+        if all(after[name] is before[name] for before, after in pairs for name in before):
+            return  # Nothing moved: they are fine-tuned from one network, or the like.
 
 
 def _mean(points: list[Point]) -> Point:
