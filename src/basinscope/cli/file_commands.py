@@ -16,7 +16,9 @@ def merge(
     source: Source,
     checkpoints: options.Checkpoints,
     out: Annotated[Path, typer.Option(help="The checkpoint to write: .pt or .safetensors.")],
-    method: Annotated[str, typer.Option(help="Match units by weights or activations.")] = "weights",
+    method: Annotated[
+        str, typer.Option(help="Match by weights, activations or auto: the better.")
+    ] = "auto",
     align: Annotated[bool, typer.Option(help="Reorder units to match the first.")] = True,
     repair: Annotated[bool, typer.Option(help="Repair the activations' statistics.")] = True,
     as_json: options.Json = False,

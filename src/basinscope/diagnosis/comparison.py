@@ -131,7 +131,7 @@ def _fill(
     forward = cell / 2 if objective.has_batchnorm and objective.batchnorm == "recompute" else cell
     repair = 1 if objective.has_batchnorm else 3
     later = [
-        Want("aligned line", "points", 0.16, point, 13, 5, repeats=pairs, overhead=3),
+        Want("aligned line", "points", 0.16, point, 13, 5, repeats=pairs, overhead=5),
         Want("repaired line", "points", 0.06, repair * point, 9, 5, repeats=pairs, overhead=2),
     ]
     plan.add(

@@ -110,8 +110,19 @@ class Pair:
 
     @cached_property
     def _alignment(self) -> tuple[Point, xr.Dataset]:
-        permuted = align(self._objective, self._first, self._second)
-        return self._objective.point(permuted), permuted.result
+        """By weights; and by activations if that moved units, left a barrier, and does better."""
+        alone = self._objective.variant(held_out=False)
+        ends = self.results["line"]["loss"].sel(alpha=[0, 1])
+        low_enough = float(ends.mean()) + self.relation.stages["line"].threshold
+        attempts = []
+        for method in ("weights", "activations"):
+            permuted = align(self._objective, self._first, self._second, method=method)
+            point = self._objective.point(permuted)
+            middle = alone.measure(Subspace.through([self._first, point]).at((0.5, 0.5)))[""].loss
+            attempts.append((middle, point, permuted.result))
+            if middle < low_enough or not permuted.result["moved"].sum():
+                break
+        return min(attempts, key=lambda attempt: attempt[0])[1:]
 
     def _trained_curve(self) -> Curve:
         job, end = current_job(), self._aligned or self._second
