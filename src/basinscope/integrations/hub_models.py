@@ -183,7 +183,7 @@ def _settings(model: Any) -> dict[str, Any]:
 
 def _require(package: str) -> None:
     if find_spec(package) is None:
-        raise BasinscopeError(f"This needs {package}: pip install 'basinscope[transformers]'")
+        raise BasinscopeError(f"This needs {package}: pip install {package}")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from basinscope.integrations.monitoring import Monitor, MonitorOptions, Record
 try:
     from lightning.pytorch import Callback
 except ImportError as error:
-    raise ImportError("This callback needs: pip install 'basinscope[lightning]'") from error
+    raise ImportError("This callback needs: pip install lightning") from error
 
 
 class MonitorCallback(Callback):

@@ -227,6 +227,6 @@ def _summary_writer(target: Any) -> Any:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
         raise BasinscopeError(
-            "Logging to TensorBoard needs its package: pip install 'basinscope[tensorboard]'."
+            "Logging to TensorBoard needs its package: pip install tensorboard."
         ) from error
     return SummaryWriter(os.fspath(target))

@@ -8,7 +8,7 @@ from basinscope.integrations.monitoring import Monitor, MonitorOptions, Record
 try:
     from transformers import TrainerCallback
 except ImportError as error:
-    raise ImportError("This callback needs: pip install 'basinscope[transformers]'") from error
+    raise ImportError("This callback needs: pip install transformers accelerate") from error
 
 
 class MonitorCallback(TrainerCallback):

@@ -40,7 +40,7 @@ def check_address(address: object) -> None:
             "or the HOST:PORT of its head."
         )
     if find_spec("ray") is None:
-        raise BasinscopeError('Ray is not installed. Run: pip install "basinscope[ray]"')
+        raise BasinscopeError("Ray is not installed. Run: pip install ray")
 
 
 @contextmanager
