@@ -6,7 +6,7 @@ import site
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -47,7 +47,10 @@ def check_address(address: object) -> None:
 def connected(address: str) -> Iterator[ModuleType]:
     """The `ray` module, connected for this block. A connection that the caller made is kept."""
     with ExitStack() as stack:
-        with loopback_only(stack) if address == LOCAL else nullcontext({}) as options:
+        starting: AbstractContextManager[dict[str, Any]] = (
+            loopback_only(stack) if address == LOCAL else nullcontext({})
+        )
+        with starting as options:
             import ray
 
             if not ray.is_initialized():

@@ -139,7 +139,8 @@ class Assignment:
     def begin(self, held: dict[str, Any]) -> Walker:
         splits = [Frozen(held[name]) for name, _ in self.splits]
         if "model" in held:
-            held["objective"] = self._rebuilt(*held.pop("model"), splits[0])
+            module, task = held.pop("model")
+            held["objective"] = self._rebuilt(module, task, splits[0])
         objective = held["objective"].with_data(*splits).variant(batchnorm=self.batchnorm)
         objective.replica.changes_batches = self.changes_batches
         objective.choices.made.update(self.choices)

@@ -106,7 +106,7 @@ class StoredJob(Job):
     def remember(self, key: str, compute: Callable[[], T]) -> T:
         if key not in self._journal:
             self.record(key, compute())
-        return self._journal[key]  # type: ignore[no-any-return]
+        return self._journal[key]
 
     def stage(self, name: str, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
         file = self._file(name, ".nc")
@@ -119,7 +119,7 @@ class StoredJob(Job):
 
     def recall_tensors(self, name: str) -> Point | None:
         with suppress(BasinscopeError):
-            return checkpoint_files.read(self._file(name, ".pt"))  # type: ignore[no-any-return]
+            return checkpoint_files.read(self._file(name, ".pt"))
         return None
 
     def record_tensors(self, name: str, tensors: Point) -> None:
