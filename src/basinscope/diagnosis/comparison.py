@@ -182,7 +182,6 @@ def _sharpness(
     training = objective.variant(
         batchnorm="batch", examples=plan.steps["sharpness"].examples, held_out=False
     )
-    memory = planning.curvature_memory(objective, memory)
     largest = partial(eigenvalues, training, tol=1e-2, max_products=products, memory=memory)
     try:
         return {

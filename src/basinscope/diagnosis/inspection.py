@@ -54,7 +54,6 @@ def inspect(
     objective.variant(examples=32).require_finite(point, point.name)
     left_out: list[str] = []
     scaling = users_optimizer(optimizer, weights, objective.model, left_out)
-    memory = planning.curvature_memory(objective, memory)
     matrix: MatrixOptions = {"method": method, "memory": memory}
 
     def work(objective: Objective) -> xr.DataTree:

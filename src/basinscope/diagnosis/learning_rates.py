@@ -46,5 +46,6 @@ def advice_for(rule: UpdateRule, eigenvalues: xr.Dataset) -> Advice:
         sharpness=sharpness,
         converged=error <= 0.02 * abs(sharpness),
         preconditioned=rule.adaptive,
-        in_checkpoint=None if math.isnan(rule.learning_rate) else rule.learning_rate,
+        # A one-cycle schedule ends a hair below zero.
+        in_checkpoint=None if math.isnan(rule.learning_rate) else max(rule.learning_rate, 0),
     )

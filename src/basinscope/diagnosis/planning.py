@@ -12,7 +12,6 @@ import torch
 
 from basinscope.core.checks import positive_number, whole_number
 from basinscope.core.devices import synchronise
-from basinscope.core.memory import available_bytes
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
 from basinscope.curvature.operators import MatrixOptions, hessian
@@ -173,15 +172,6 @@ class Plan:
         if sum(step.seconds for step in self.steps.values()) > self.seconds_left:
             lines.append("Even the least that gives a verdict will take longer than the budget.")
         return "\n".join(lines)
-
-
-def curvature_memory(objective: Objective, given: float | None) -> float | None:
-    """On a CPU, a large model's few vectors leave no room for kept graphs beside the rest."""
-    vectors = 8 * objective.layout.size * objective.layout.dtype.itemsize
-    is_large = objective.device.type == "cpu" and vectors > 2 * 2**30
-    if given is None and is_large:
-        return min(vectors, available_bytes(objective.device) // 2)
-    return given
 
 
 def grid_for(affordable: int) -> dict[str, Any]:
