@@ -118,7 +118,8 @@ def test_descent_is_stable_just_below_the_advised_rate_and_not_above(batchnorm, 
     assert at(1.03) > 100
 
 
-def test_an_adam_user_is_advised_from_the_saved_state(tmp_path):
+@pytest.mark.parametrize(("last_rate", "reported"), [(0.01, 0.01), (-4e-6, 0)])
+def test_an_adam_user_is_advised_from_the_saved_state(last_rate, reported, tmp_path):
     inputs, targets = regression()
     model = initialise(lambda: nn.Linear(4, 2, bias=False), seed=0)
     adam = torch.optim.Adam(model.parameters(), 0.01)
@@ -126,13 +127,15 @@ def test_an_adam_user_is_advised_from_the_saved_state(tmp_path):
         adam.zero_grad()
         F.mse_loss(model(inputs), targets).backward()
         adam.step()
+    adam.param_groups[0]["lr"] = last_rate
     torch.save({"model": model.state_dict(), "optimizer": adam.state_dict()}, tmp_path / "adam.pt")
     tree = bs.inspect(bs.Objective(model, F.mse_loss, (inputs, targets)), tmp_path / "adam.pt")
     hessian = torch.kron(torch.eye(2), (inputs.T @ inputs / len(inputs)).contiguous())
     roots = (adam.state[model.weight]["exp_avg_sq"].flatten() / (1 - 0.999**100)) ** -0.25
     sharpness = torch.linalg.eigvalsh(roots[:, None] * hessian * roots)[-1].item()
     advice = summary(tree)["learning_rate"]
-    assert (advice["optimizer"], advice["in_checkpoint"]) == ("Adam", 0.01)
+    assert (advice["optimizer"], advice["in_checkpoint"]) == ("Adam", reported)
+    assert tree["preconditioned"].stability_limit > 0
     assert advice["largest_stable"] == pytest.approx(38 / sharpness, rel=0.02)
 
 

@@ -38,7 +38,8 @@ def threshold(momentum: float = 0.0, *, nesterov: bool = False, dampening: float
 
 def group_rule(group: Mapping[str, Any], steps: float = math.inf) -> UpdateRule:
     """The rule of one parameter group, told by its keys, which a saved state dict has too."""
-    rate = math.nan if group.get("lr") is None else float(group["lr"])
+    # A one-cycle schedule ends a hair below zero.
+    rate = math.nan if group.get("lr") is None else max(float(group["lr"]), 0.0)
     if {"betas", "amsgrad"} <= group.keys():
         beta = float(group["betas"][0])
         # Bias correction lengthens the first steps.

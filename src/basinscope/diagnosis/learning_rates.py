@@ -46,6 +46,5 @@ def advice_for(rule: UpdateRule, eigenvalues: xr.Dataset) -> Advice:
         sharpness=sharpness,
         converged=error <= 0.02 * abs(sharpness),
         preconditioned=rule.adaptive,
-        # A one-cycle schedule ends a hair below zero.
-        in_checkpoint=None if math.isnan(rule.learning_rate) else max(rule.learning_rate, 0),
+        in_checkpoint=None if math.isnan(rule.learning_rate) else rule.learning_rate,
     )
