@@ -12,7 +12,14 @@ from basinscope.studies.runs import Store
 from basinscope.studies.shortcuts import drawing
 from basinscope.studies.shortcuts.networks import PLAIN, family
 from basinscope.studies.shortcuts.settings import Settings
-from basinscope.studies.shortcuts.spectra import CLOSEST, Along, Training, along, followed
+from basinscope.studies.shortcuts.spectra import (
+    CLOSEST,
+    CONDITION_CAP,
+    Along,
+    Training,
+    along,
+    followed,
+)
 from basinscope.studies.shortcuts.sweeps import sweep
 
 FAMILIES = ("2-shortcut", *PLAIN)
@@ -78,6 +85,8 @@ def judge(paths: Paths) -> Claim:
             *(check for name in PLAIN for check in against(paths, name)),
             within("Epoch of the index's fastest fall over the gradient's peak", timing, 0.5, 2),
         ],
+        "Eigenvalues within 1e-6 of the largest count as zero, which lowers the index of an"
+        " ill-conditioned network. The experiment's summary also compares them by sign alone.",
     )
 
 
@@ -111,9 +120,11 @@ def draw(paths: Paths) -> Plot:
 
 
 def conclude(settings: Settings, store: Store) -> Outcome:
-    paths, numbers = {}, {}
+    paths, numbers, signs = {}, {}, {}
     for name in FAMILIES:
-        path = followed(store, training(settings, name)).drop_vars(["weights", "eigenvalue"])
+        path = followed(store, training(settings, name))
+        signs[name] = (path.eigenvalue < -path.largest / CONDITION_CAP).mean("mode")
+        path = path.drop_vars(["weights", "eigenvalue"])
         loss = path.loss.sel(epoch=path.snapshot).drop_vars("epoch")
         paths[name] = path.assign(
             excess=loss - settings.setup.problem().optimum(),
@@ -121,6 +132,11 @@ def conclude(settings: Settings, store: Store) -> Outcome:
         )
         shown = ("rate", "gradient_peak", "excess", "condition", "index")
         numbers[name] = drawing.tables(paths[name], *shown)
+    # No part of the verdict: how much the index owes to the tolerance that counts as zero.
+    by_sign = {name: path.assign(index=signs[name]) for name, path in paths.items()}
+    numbers["index_less_2_shortcuts_by_sign_alone"] = {
+        name: against(by_sign, name)[1].estimate._asdict() for name in PLAIN
+    }
     return Outcome([judge(paths)], [draw(paths)], paths, numbers)
 
 
