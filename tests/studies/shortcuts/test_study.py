@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,6 +88,11 @@ def test_spectra_are_those_of_the_public_model_on_the_real_examples(net):
 def test_bad_settings(tmp_path, config, message):
     with pytest.raises(BasinscopeError, match=message):
         plan_study("shortcuts", scale="cpu", out=tmp_path, config=config)
+
+
+def test_the_published_results_are_those_of_the_cpu_scale():
+    published = Path(__file__).parents[3] / "docs/studies/shortcuts"
+    assert all(step.recorded for step in plan_study("shortcuts", scale="cpu", out=published).steps)
 
 
 def test_the_command_loads_without_torch():
