@@ -1,7 +1,7 @@
 """The commands that choose their own measurements and write a report."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -56,7 +56,7 @@ def inspect(
             threshold=threshold,
             saddle_ratio=saddle_ratio,
             flat_ratio=flat_ratio,
-            method=method,
+            method=cast(Any, method),  # The library checks it.
             memory=options.bytes_in(memory),
             out=out / "inspect.nc",
             overwrite=overwrite,

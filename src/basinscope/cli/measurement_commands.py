@@ -130,7 +130,8 @@ def eigenvalues(
     """The extreme eigenvalues of the Hessian."""
     wanted: Any = {"k": k, "which": which, "tol": tol, "by_layer": by_layer}
     chosen = _matrix(matrix, parameters, preconditioner, method, memory)
-    result = bs.eigenvalues(*_prepare(source, out, checkpoint), **wanted, **chosen)
+    objective, weights = _prepare(source, out, checkpoint)
+    result = bs.eigenvalues(objective, weights, **wanted, **chosen)
     return "" if launched_rank() else outputs.write_result(result, out, as_json)
 
 
@@ -152,7 +153,8 @@ def density(
     """The density of the Hessian's eigenvalues."""
     wanted: Any = {"probes": probes, "steps": steps, "by_layer": by_layer}
     chosen = _matrix(matrix, parameters, preconditioner, method, memory)
-    result = bs.density(*_prepare(source, out, checkpoint), **wanted, **chosen)
+    objective, weights = _prepare(source, out, checkpoint)
+    result = bs.density(objective, weights, **wanted, **chosen)
     return "" if launched_rank() else outputs.write_result(result, out, as_json)
 
 

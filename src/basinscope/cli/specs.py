@@ -128,7 +128,7 @@ def _function(spec: str) -> Callable[..., Any]:
         raise BasinscopeError(
             f"{place} has no function {name}. It has: {', '.join(own) or 'none'}."
         )
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def _import(place: str) -> ModuleType:

@@ -105,9 +105,12 @@ def _read_file(path: Path) -> Any:
     try:
         if head[8:9] == b"{" and not head.startswith(b"PK\x03\x04"):
             return load_file(path)
-        with torch.serialization.safe_globals([(_Skipped, name) for name in _BOOKKEEPING]):
-            with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-                return torch.load(file, map_location="cpu", weights_only=True)
+        with (
+            torch.serialization.safe_globals([(_Skipped, name) for name in _BOOKKEEPING]),
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as file,
+        ):
+            return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged file fails in any of a dozen ways.
         raise BasinscopeError(_diagnose(path, head, error)) from error
 

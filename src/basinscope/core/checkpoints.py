@@ -130,8 +130,7 @@ def _chosen(path: Path, found: Mapping[str, dict[str, Tensor]], key: str) -> dic
 
 def _unwrapped(tensors: Mapping[str, Tensor], *, lightning: bool) -> dict[str, Tensor]:
     state = {name.replace("_orig_mod.", ""): value.detach() for name, value in tensors.items()}
-    if "n_averaged" in state:  # The counter of torch's AveragedModel, beside `module.*`.
-        del state["n_averaged"]
+    state.pop("n_averaged", None)  # The counter of torch's AveragedModel, beside `module.*`.
     for prefix in ("module.", "model.", "module.") if lightning else ("module.",):
         if all(name.startswith(prefix) for name in state):
             state = {name.removeprefix(prefix): value for name, value in state.items()}

@@ -17,7 +17,7 @@ class Choices:
     def remember(self, key: str, choose: Callable[[], T]) -> T:
         if key not in self.made:
             self.revise(key, choose())
-        return self.made[key]  # type: ignore[no-any-return]
+        return self.made[key]
 
     def revise(self, key: str, value: Any) -> None:
         self.made[key] = value

@@ -91,7 +91,7 @@ def _source(data: Any, name: str, examples: int | None, seed: int, size: int) ->
     if isinstance(data, IterableDataset):
         return _from_stream(data, size)
     if isinstance(data, Dataset) or _is_table(data):
-        order = _choose(len(data), examples, seed)  # type: ignore[arg-type]
+        order = _choose(len(data), examples, seed)
         return DataLoader(data, batch_size=size, sampler=order.tolist())
     if isinstance(data, DataLoader):
         return _from_loader(data, examples, seed)

@@ -165,7 +165,7 @@ class _Recorder(TorchDispatchMode):
         node, memory, writes = self._seen[tensor]
         if writes != memory.writes:
             self.refusal = "it writes through a view"
-        return node  # type: ignore[no-any-return]
+        return node
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -201,7 +201,8 @@ class _Recorder(TorchDispatchMode):
 
     def _written(self, func: Any, nodes: Any, result: Any) -> None:
         name = func.overloadpacket.__name__
-        pure = getattr(getattr(torch.ops.aten, name[:-1], None), func._overloadname or "default", 0)
+        packet = getattr(torch.ops.aten, name[:-1], None)
+        pure: Any = getattr(packet, func._overloadname or "default", None)
         known = isinstance(result, Tensor) and result in self._seen
         if not (name.endswith("_") and pure and known and self._seen[result][1].writable):
             self.refusal = f"{name} writes where a replay could not"

@@ -117,4 +117,4 @@ def shared(
 
 
 def _on_cpu(content: T) -> T:
-    return nested.map_tensors(lambda tensor: tensor.to("cpu", copy=True), content)  # type: ignore[no-any-return]
+    return nested.map_tensors(lambda tensor: tensor.to("cpu", copy=True), content)

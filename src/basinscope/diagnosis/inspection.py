@@ -68,7 +68,7 @@ def inspect(
             _measure_around(objective, point, plan, leaves, left_out)
         return _conclusion(point.name, standing, advice, leaves.results, plan, left_out)
 
-    options = {"budget": budget, "examples": examples, **given, "method": method}
+    options: dict[str, Any] = {"budget": budget, "examples": examples, **given, "method": method}
     options["the optimizer"] = scaling and str(scaling.rule)
     return run_job(objective, "inspect", {point.name: point}, options, work, **run)
 

@@ -20,6 +20,7 @@ def users_optimizer(
     given: OptimizerState | None, weights: Weights, model: nn.Module, notes: list[str]
 ) -> Preconditioner | None:
     """The optimizer that was passed, or else the one in the checkpoint, if its limit is known."""
+    found: Preconditioner | None
     if given is not None:
         found = Preconditioner(given, model)
     else:
