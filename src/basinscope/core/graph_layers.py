@@ -51,7 +51,7 @@ class Layer:
         if following is None or following.op != "add":
             return None
         width = self.node.outputs[0].shape[self.output_dim]
-        shapes = [(width,)]
+        shapes: list[tuple[int, ...]] = [(width,)]
         if self.is_convolution:
             column = (width,) + (1,) * (len(self.operand.shape) - 2)
             shapes = [column, (1, *column)]
