@@ -23,7 +23,9 @@ nav:
   - Training:
       - monitor.md
       - zero-start.md
+      - learning-rate.md
       - runge-kutta.md
+      - runge-kutta-cost.md
   - Results:
       - results.md
       - reports.md
