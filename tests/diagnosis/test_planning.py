@@ -60,3 +60,10 @@ def test_time_that_was_not_needed_goes_to_what_did_not_fit():
     plan.add(Want("picture", "points", 0.1, 0.1, 700, 25))
     assert plan.steps["picture"].count == 0
     assert 25 <= plan.allowed("picture") <= 75
+
+
+def test_an_early_measurement_leaves_the_least_to_later_ones():
+    plan = Plan(OBJECTIVE, 100, 10)
+    plan.add(Want("first", "points", 0.9, 0.1, 500, 5), Want("second", "points", 0.1, 0.1, 50, 30))
+    assert plan.steps["second"].count >= 30
+    assert sum(step.seconds for step in plan.steps.values()) <= 75

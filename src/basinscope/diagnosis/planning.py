@@ -115,11 +115,16 @@ class Plan:
         room = self._spare + pool * sum(want.share for want in wants)
         most = min(at_most or self.available, self.available)
         examples = most if whole else self._examples(wants, room, most)
-        for want in wants:
-            self._spare += pool * want.share
-            step = Step(want, examples, want.count_within(self._spare, examples))
-            self._spare -= step.seconds
-            self.steps[want.name] = step
+        # Each first gets its least, if there is room for all; the shares divide what remains.
+        floors = [want.seconds(examples, want.least) for want in wants]
+        floors = floors if sum(floors) <= room else [0] * len(wants)
+        free, shares = room - sum(floors), sum(want.share for want in wants)
+        self._spare = 0
+        for want, floor in zip(wants, floors, strict=True):
+            self._spare += floor + free * want.share / shares
+            count = max(want.count_within(self._spare, examples), want.least * (floor > 0))
+            self.steps[want.name] = Step(want, examples, count)
+            self._spare -= self.steps[want.name].seconds
 
     def _examples(self, wants: tuple[Want, ...], room: float, most: int) -> int:
         """Counts give way before the examples fall below the usual least."""
