@@ -18,7 +18,7 @@ def examples_in(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", filter(examples_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples_in, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
