@@ -60,11 +60,12 @@ def parse():
     parser.add_argument("--mlp", type=Path, help="a checkpoint of the 784-128-64-10 MLP")
     parser.add_argument("--language-model", default="distilbert/distilgpt2")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=2, help="runs of ours in the shorter rows")
+    parser.add_argument("--rounds", type=int, default=1, help="runs of ours in the shorter rows")
     parser.add_argument("--monitor-epochs", type=int, default=5)
     parser.add_argument(
         "--reference-seconds", type=float, default=math.inf, help="to spend on the exact surface"
     )
+    parser.add_argument("--exact-side", type=int, default=21, help="of the exact ResNet surface")
     parser.add_argument("--tiny", action="store_true", help="only rehearse the harness")
     options = vars(parser.parse_args())
     rows, out = options.pop("rows") or names, options["out"].resolve()
@@ -72,6 +73,8 @@ def parse():
         parser.error(f"no row {unknown.pop()!r}; choose from {', '.join(names)}")
     if min(options[name] for name in ("threads", "rounds", "monitor_epochs")) < 1:
         parser.error("--threads, --rounds and --monitor-epochs must be 1 or more")
+    if options["exact_side"] < 6:
+        parser.error("--exact-side must be 6 or more, since the loop is timed on 26 points")
     if not (out / "peers").is_dir():
         parser.error(f"the peers are not in {out / 'peers'}; `make bench` installs them")
     for name in ("resnet", "mlp"):

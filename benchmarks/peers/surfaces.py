@@ -146,12 +146,17 @@ def adaptive(setting):
 
 
 def exact(setting):
-    workload, points = Workload(setting, "resnet", setting.size(1024, 4)), setting.size(21, 6)
+    workload, points = Workload(setting, "resnet", setting.size(1024, 4)), setting.exact_side
     (ours, loop, landscapes), operations = _race(
         workload, points, rounds=1, loop_points=13, landscape_steps=(4, 3)
     )
     loop.target, landscapes.target = 1.4, 5
-    yield Row("21×21 exact surface, ResNet-20, 1,024 images", ours, [loop, landscapes], operations)
+    yield Row(
+        f"{points}×{points} exact surface, ResNet-20, 1,024 images",
+        ours,
+        [loop, landscapes],
+        operations,
+    )
 
 
 def mlp(setting):

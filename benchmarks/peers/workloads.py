@@ -29,6 +29,7 @@ class Setting:
     rounds: int
     monitor_epochs: int
     reference_seconds: float
+    exact_side: int
     tiny: bool  # A rehearsal of the harness, whose figures mean nothing.
 
     def size(self, real, tiny):
