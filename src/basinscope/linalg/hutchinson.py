@@ -10,7 +10,14 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from basinscope.linalg.symmetric import Symmetric, expired, multiply, signs, vectors_within
+from basinscope.linalg.symmetric import (
+    Symmetric,
+    expired,
+    inner_products,
+    multiply,
+    signs,
+    vectors_within,
+)
 
 _LARGEST_BATCH = 16
 
@@ -67,7 +74,7 @@ def hutch_plus_plus(
     samples = []
     for count in _batches(products - 2 * rank, room - rank, deadline):
         probes = signs(matrix, count, generator)
-        probes.addmm_(probes @ sketch.T, sketch, alpha=-1)
+        probes.addmm_(inner_products(probes, sketch.T), sketch, alpha=-1)
         samples.append(_numpy(multiply(matrix, probes).mul_(probes).sum(1)))
     rest = np.concatenate(samples)
     return Estimate.of(known + rest, 2 * rank + len(rest))

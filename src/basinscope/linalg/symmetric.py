@@ -9,6 +9,8 @@ from torch import Tensor
 
 from basinscope.errors import BasinscopeError
 
+_STRIP = 1 << 20
+
 
 class Symmetric(Protocol):
     """A real symmetric matrix, reached through its products with the rows of a block."""
@@ -53,7 +55,13 @@ def expired(deadline: float | None) -> bool:
 
 def norm(vector: Tensor) -> float:
     """The Euclidean length. Summed pairwise: `Tensor.norm` drifts on 10⁸ float32 entries."""
-    return math.sqrt(sum(float(part.square().sum()) for part in vector.split(1 << 20)))
+    return math.sqrt(sum(float(part.square().sum()) for part in vector.split(_STRIP)))
+
+
+def inner_products(rows: Tensor, columns: Tensor) -> Tensor:
+    """`rows @ columns`, strip by strip: in one go it is 2% off on 10⁸ float32 entries."""
+    strips = zip(rows.split(_STRIP, dim=-1), columns.split(_STRIP), strict=True)
+    return torch.stack([left @ right for left, right in strips]).sum(0)
 
 
 def unit_vector(matrix: Symmetric, generator: torch.Generator) -> Tensor:
@@ -74,7 +82,7 @@ def orthogonalise(vector: Tensor, basis: Tensor) -> Tensor:
     total = vector.new_zeros(len(basis))
     # The second pass removes what cancellation left behind in the first.
     for _ in range(2 if len(basis) else 0):
-        coefficients = basis @ vector
+        coefficients = inner_products(basis, vector)
         vector.addmv_(basis.T, coefficients, alpha=-1)
         total += coefficients
     return total

@@ -7,6 +7,7 @@ from torch import Tensor
 from basinscope.core.objective import Objective
 from basinscope.core.results import labelled
 from basinscope.core.weights import Named
+from basinscope.linalg.symmetric import norm
 from basinscope.slices.sampling import sample
 from basinscope.slices.subspaces import Subspace
 
@@ -20,8 +21,8 @@ def descent(
     directions. So the steps grow geometrically, over four decades at most, and never
     move farther than the weights' norm.
     """
-    length = float(gradient.norm())
-    reach = max(float(objective.layout.flatten(point).norm()), 1.0)
+    length = norm(gradient)
+    reach = max(norm(objective.layout.flatten(point)), 1.0)
     longest = reach / length if length else 1.0
     shortest = min(0.25 / sharpness if sharpness > 0 else np.inf, longest / 1000)
     steps = np.append(0, np.geomspace(shortest, min(longest, 1e4 * shortest), points - 1))

@@ -42,5 +42,5 @@ def _scaled(noise: Tensor, weight: Tensor, normalisation: str) -> Tensor:
     if normalisation == "weight":
         return noise * weight.abs()
     within = tuple(range(1, weight.ndim)) if normalisation == "filter" and weight.ndim > 1 else None
-    wanted, drawn = (torch.linalg.vector_norm(t, dim=within, keepdim=True) for t in (weight, noise))
+    wanted, drawn = (t.square().sum(within, keepdim=True).sqrt() for t in (weight, noise))
     return torch.as_tensor(noise * (wanted / drawn))

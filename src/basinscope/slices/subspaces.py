@@ -84,4 +84,4 @@ def distance(layout: Layout, first: Point, second: Point) -> float:
 
 
 def norm(layout: Layout, point: Point) -> float:
-    return float(sum(float(point[name].norm()) ** 2 for name in layout.names) ** 0.5)
+    return float(sum(float(point[name].square().sum()) for name in layout.names) ** 0.5)
