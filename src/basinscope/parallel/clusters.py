@@ -27,7 +27,6 @@ _LOOPBACK = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
-    "RAY_worker_niceness": "0",  # At Ray's 15, any other job on the machine starves them.
     "RAY_prestart_worker_first_driver": "0",
 }
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
