@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from basinscope.core.checks import whole_number
 from basinscope.core.devices import seeded
+from basinscope.core.memory import available_bytes
 from basinscope.errors import BasinscopeError
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -75,6 +76,7 @@ def train(
     whole_number("batch_size", batch_size)
     _check_data(data)
     device = next(model.parameters()).device
+    data = _resident(data, device)
     channels_last &= data[0].ndim == 4 and _suits_channels_last(model)
     history = History(epoch=start_epoch)
 
@@ -103,8 +105,9 @@ def train(
 
     for epoch in range(start_epoch, epochs):
         with seeded(_epoch_seed(order_seed, epoch), device), _training_mode(model):
-            mean_loss = _mean_over(_shuffled_batches(len(data[0]), batch_size), step)
-        if not (np.isfinite(mean_loss) and all(p.isfinite().all() for p in model.parameters())):
+            mean_loss = _mean_over(_shuffled_batches(data[0], batch_size), step)
+        finite = torch.stack([p.isfinite().all().to(device) for p in model.parameters()]).all()
+        if not (np.isfinite(mean_loss) and finite):
             history.diverged = True
             break
         history.epoch += 1
@@ -135,9 +138,17 @@ def _suits_channels_last(model: nn.Module) -> bool:
     )
 
 
-def _shuffled_batches(examples: int, batch_size: int) -> tuple[Tensor, ...]:
-    cuts = [batch_size * n for n in range(1, steps_per_epoch(examples, batch_size))]
-    return torch.randperm(examples, device="cpu").tensor_split(cuts)
+def _resident(data: tuple[Tensor, Tensor], device: torch.device) -> tuple[Tensor, Tensor]:
+    """On the device if it is small there, since copying a batch over waits for the last step."""
+    inputs, targets = data
+    fits = inputs.nbytes + targets.nbytes <= available_bytes(device) // 8
+    home = device if fits else inputs.device
+    return inputs.to(home), targets.to(home)
+
+
+def _shuffled_batches(inputs: Tensor, batch_size: int) -> tuple[Tensor, ...]:
+    cuts = [batch_size * n for n in range(1, steps_per_epoch(len(inputs), batch_size))]
+    return torch.randperm(len(inputs), device="cpu").to(inputs.device).tensor_split(cuts)
 
 
 def _mean_over(batches: tuple[Tensor, ...], step: Callable[[Tensor], Tensor]) -> float:
