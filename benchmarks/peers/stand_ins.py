@@ -11,7 +11,7 @@ import torch
 from scipy.sparse import diags
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from basinscope.linalg.hutchinson import hutch_plus_plus
+from basinscope.linalg.hutchinson import xtrace
 
 TOL = 1e-3
 _SIZE = 2**13
@@ -126,4 +126,4 @@ def _hartley(rows):
 
 
 def our_trace(matrix, products, seed):
-    return hutch_plus_plus(matrix, products, seed=seed).value
+    return xtrace(matrix, products, seed=seed).value

@@ -6,7 +6,8 @@ import torch
 from scipy.stats import norm
 
 from basinscope.linalg.distribution import Distribution, exact_condition, exact_index
-from basinscope.linalg.hutchinson import block_traces, hutch_plus_plus
+from basinscope.linalg.hutchinson import block_traces, xtrace
+from basinscope.linalg.leave_one_out import Sketch
 from basinscope.linalg.quadrature import gauss_rules
 from basinscope.linalg.symmetric import rounding
 from tests.linalg.matrices import HARD, Chosen, Dense, bulk, like_a_network
@@ -19,18 +20,43 @@ def distribution_of(matrix, probes, steps, **options):
 
 def test_the_sketch_beats_plain_probes_on_a_decaying_spectrum():
     matrix = Dense(100 / np.arange(1, 301) ** 1.5)
-    sketched = hutch_plus_plus(matrix, 60)
-    plain = hutch_plus_plus(matrix, 60, memory=0)
+    sketched = xtrace(matrix, 60)
+    plain = xtrace(matrix, 60, memory=0)
     assert sketched.products == plain.products == 60
     assert sketched.se < plain.se / 5
     for estimate in (sketched, plain):
         assert abs(estimate.value - float(matrix.matrix.trace())) < 4 * estimate.se
 
 
+def test_each_sample_is_that_of_a_sketch_without_its_probe():
+    matrix = Dense(like_a_network(40)).matrix.numpy()
+    probes = np.random.default_rng(1).choice([-1.0, 1.0], (40, 6))
+    basis, triangle = np.linalg.qr(matrix @ probes)
+    expected = []
+    for index, probe in enumerate(probes.T):
+        others = np.linalg.qr(matrix @ np.delete(probes, index, axis=1)).Q
+        rest = probe - others @ (others.T @ probe)
+        expected.append(np.trace(others.T @ matrix @ others) + rest @ matrix @ rest)
+    sketch = Sketch(triangle, basis.T @ probes, basis.T @ matrix @ basis)
+    np.testing.assert_allclose(sketch.samples, expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize(("products", "vectors"), [(25, 100), (40, 20)])
+def test_the_standard_error_is_the_spread_over_seeds(products, vectors):
+    """On this spectrum the samples are correlated, and their spread alone is too small."""
+    matrix = Dense(0.7 ** np.arange(100))
+    found = [xtrace(matrix, products, memory=800 * vectors, seed=seed) for seed in range(150)]
+    errors = np.array([each.value for each in found]) - float(matrix.matrix.trace())
+    stated = np.sqrt(np.mean([each.se**2 for each in found]))
+    assert 0.85 < stated / np.sqrt(np.mean(errors**2)) < 1.4
+    assert abs(errors.mean()) < 3 * stated / np.sqrt(len(found))
+    assert {each.products for each in found} == {products}
+
+
 def test_small_and_low_rank_traces_are_exact():
-    assert hutch_plus_plus(Dense([1, 2, -4]), 10).value == pytest.approx(-1)
-    assert hutch_plus_plus(Dense([5, -2, *[0] * 98]), 20).value == pytest.approx(3)
-    assert hutch_plus_plus(Chosen(np.zeros(100)), 20).value == 0
+    assert xtrace(Dense([1, 2, -4]), 10).value == pytest.approx(-1)
+    assert xtrace(Dense([5, -2, *[0] * 98]), 20).value == pytest.approx(3)
+    assert xtrace(Chosen(np.zeros(100)), 20).value == 0
 
 
 @pytest.mark.parametrize("products", [40, 100])
@@ -46,7 +72,7 @@ def test_block_traces(products):
 def test_deadlines_end_the_estimators_early():
     matrix, now = Chosen(bulk(500)), time.monotonic()
     assert block_traces(matrix, [], 100, deadline=now).products == 2
-    assert hutch_plus_plus(matrix, 100, deadline=now).products == 6
+    assert xtrace(matrix, 100, deadline=now).products == 4
     assert [len(rule.nodes) for rule in gauss_rules(matrix, 3, 50, deadline=now)] == [1, 1, 1]
 
 

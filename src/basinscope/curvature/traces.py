@@ -10,7 +10,7 @@ from basinscope.core.objective import Objective
 from basinscope.core.weights import Weights
 from basinscope.curvature.layers import layer_names, layer_table
 from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
-from basinscope.linalg.hutchinson import Estimate, block_traces, hutch_plus_plus
+from basinscope.linalg.hutchinson import Estimate, block_traces, xtrace
 
 
 def trace(
@@ -25,7 +25,7 @@ def trace(
 ) -> xr.Dataset:
     """The sum of the Hessian's eigenvalues, with its standard error and 95% interval.
 
-    Hutch++ (Meyer et al., 2021) takes the dominant directions exactly and probes the rest.
+    XTrace (Epperly et al., 2024) takes the dominant directions exactly and probes the rest.
     With `by_layer`, each of the `products` serves every layer at once. The further options,
     which choose the matrix, are those of `hessian`.
     """
@@ -48,7 +48,7 @@ def trace_of(
     memory, deadline = operator.workspace(), operator.deadline(seconds)
     if not by_layer:
         with operator.working_on("Trace", products):
-            whole = hutch_plus_plus(operator, products, memory=memory, deadline=deadline, seed=seed)
+            whole = xtrace(operator, products, memory=memory, deadline=deadline, seed=seed)
         return operator.labelled(_table(whole, ()), "trace", options)
 
     layers = layer_names(operator, by_layer)

@@ -10,16 +10,21 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from basinscope.linalg.leave_one_out import Sketch
 from basinscope.linalg.symmetric import (
     Symmetric,
     expired,
     inner_products,
     multiply,
+    norm,
+    orthogonalise,
+    rounding,
     signs,
     vectors_within,
 )
 
 _LARGEST_BATCH = 16
+_LEAST_SKETCH = 3
 
 
 @dataclass(frozen=True)
@@ -33,9 +38,10 @@ class Estimate:
     products: int
 
     @classmethod
-    def of(cls, samples: np.ndarray, products: int) -> "Estimate":
+    def of(cls, samples: np.ndarray, products: int, shared: float = 0.0) -> "Estimate":
+        """`shared` is the mean's variance that their spread does not show."""
         value = samples.mean(axis=0)
-        se = samples.std(axis=0, ddof=1) / math.sqrt(len(samples))
+        se = np.sqrt(samples.var(axis=0, ddof=1) / len(samples) + shared)
         reach = stats.t.ppf(0.975, len(samples) - 1) * se
         return cls(value, se, value - reach, value + reach, products)
 
@@ -44,7 +50,7 @@ class Estimate:
         return cls(value, np.zeros_like(value), value, value, products)
 
 
-def hutch_plus_plus(
+def xtrace(
     matrix: Symmetric,
     products: int,
     *,
@@ -54,30 +60,49 @@ def hutch_plus_plus(
 ) -> Estimate:
     """tr(A) = tr(QᵀAQ) + E[zᵀAz], Q spanning a sketch of A, and z probing what Q leaves.
 
-    Given Q the probes are independent, so their spread is an honest standard error
-    (Meyer et al., 2021). The sketch shrinks to fit `memory`, down to none at all.
+    Each vector of the sketch serves as a probe too, for two products in all. The sketch shrinks
+    to fit `memory`, down to none, and the products that it leaves go to further probes.
     """
     if matrix.size <= products:
         return Estimate.exact(_numpy(_diagonal(matrix).sum()), matrix.size)
     generator = torch.Generator().manual_seed(seed)
     room = vectors_within(matrix, memory)
-    rank = min(products // 5, room // 4)
-    sketch = torch.empty(0, matrix.size, dtype=matrix.dtype, device=matrix.device)
-    known = 0.0
-    if rank:
-        # The sketch gets a fifth of the time, as it does of the products.
-        cutoff = None if deadline is None else (4 * time.monotonic() + deadline) / 5
-        counts = _batches(rank, room, cutoff)
-        sketch = torch.cat([multiply(matrix, signs(matrix, n, generator)) for n in counts])
-        sketch, rank = torch.linalg.qr(sketch.T).Q.T, len(sketch)
-        known = float(multiply(matrix, sketch).mul_(sketch).sum())
-    samples = []
-    for count in _batches(products - 2 * rank, room - rank, deadline):
+    rank = min(products // 2, room // 4)
+    basis = torch.empty(0, matrix.size, dtype=matrix.dtype, device=matrix.device)
+    samples, known, covariance = [], 0.0, 0.0
+    if rank >= _LEAST_SKETCH:
+        basis, sketch = _sketched(matrix, rank, room - 2 * rank, generator, deadline)
+        samples, known = [sketch.samples], sketch.trace
+        covariance = max(sketch.covariance(), 0.0)
+    rank = len(basis)
+    for count in _batches(products - 2 * rank, room - rank, deadline, least=2 - rank):
         probes = signs(matrix, count, generator)
-        probes.addmm_(inner_products(probes, sketch.T), sketch, alpha=-1)
-        samples.append(_numpy(multiply(matrix, probes).mul_(probes).sum(1)))
-    rest = np.concatenate(samples)
-    return Estimate.of(known + rest, 2 * rank + len(rest))
+        probes.addmm_(inner_products(probes, basis.T), basis, alpha=-1)
+        samples.append(known + _numpy(multiply(matrix, probes).mul_(probes).sum(1)))
+    every = np.concatenate(samples)
+    return Estimate.of(every, rank + len(every), covariance * (rank / len(every)) ** 2)
+
+
+def _sketched(
+    matrix: Symmetric, rank: int, room: int, generator: torch.Generator, deadline: float | None
+) -> tuple[Tensor, Sketch]:
+    """The rows of Q, and what the samples need. Each half of the products gets half of the time."""
+    cutoff = None if deadline is None else (time.monotonic() + deadline) / 2
+    probes, basis = torch.empty(2, rank, matrix.size, dtype=matrix.dtype, device=matrix.device)
+    triangle, done = np.zeros((rank, rank)), 0
+    for count in _batches(rank, room, cutoff):
+        probes[done : done + count] = signs(matrix, count, generator)
+        for product in multiply(matrix, probes[done : done + count]):
+            noise = rounding(matrix) * norm(product)
+            triangle[:done, done] = _numpy(orthogonalise(product, basis[:done]))
+            length = triangle[done, done] = norm(product)
+            torch.div(product, length if length > noise else math.inf, out=basis[done])
+            done += 1
+    probes, basis = probes[:done], basis[:done]
+    blocks = basis.split(list(_batches(done, room, None)))
+    compressed = torch.cat([inner_products(multiply(matrix, rows), basis.T) for rows in blocks])
+    overlaps = inner_products(basis, probes.T)
+    return basis, Sketch(triangle[:done, :done], _numpy(overlaps), _numpy(compressed))
 
 
 def block_traces(
@@ -111,11 +136,11 @@ def block_traces(
     return Estimate.of(traces, len(traces))
 
 
-def _batches(total: int, room: int, deadline: float | None) -> Iterator[int]:
-    """Sizes of the batches of probes. A deadline ends them, once there are two to compare."""
+def _batches(total: int, room: int, deadline: float | None, least: int = 2) -> Iterator[int]:
+    """Sizes of the batches of probes. A deadline ends them, once there are `least` to compare."""
     largest = min(_LARGEST_BATCH if deadline is None else 2, max(1, room // 3))
     done = 0
-    while done < total and not (done >= 2 and expired(deadline)):
+    while done < total and not (done >= least and expired(deadline)):
         count = min(largest, total - done)
         yield count
         done += count
