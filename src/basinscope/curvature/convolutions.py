@@ -13,8 +13,6 @@ from torch.autograd import Function
 from basinscope.core.rewriting import aten, convolution_arguments
 from basinscope.core.tracing import Trace
 
-OWN_NODE = "_DirectConvolutionBackward"
-
 
 def use_direct_convolutions(trace: Trace) -> None:
     """Replace the 2-D convolutions of batches."""

@@ -19,8 +19,11 @@ from basinscope.core.objective import Objective
 from basinscope.core.rewriting import fold_batchnorm, reuse_memory
 from basinscope.core.tracing import NotTraceableError, batch_form, trace
 from basinscope.curvature.convolutions import use_direct_convolutions
+from basinscope.curvature.rectifiers import use_flat_rectifiers
 from basinscope.curvature.terms import Summand, build_term
 
+# The product that `checked` compares vouches for these.
+OWN_NODES = frozenset({"_DirectConvolutionBackward", "_RectifierBackward"})
 # For ResNet-20, 128 images. Less work would not repay the traces and the check.
 LEAST_BYTES = 8 * 2**20
 _MOST_FORMS = 6
@@ -85,4 +88,5 @@ class FoldedLoss:
         reuse_memory(traced, from_data)
         if self._device.type == "cpu":
             use_direct_convolutions(traced)
+            use_flat_rectifiers(traced)
         return traced.function(traced.data, [*traced.outputs, *traced.guards])

@@ -25,7 +25,7 @@ from basinscope.curvature.sharing import shared
 from basinscope.curvature.stability import UpdateRule
 from basinscope.curvature.sweeps import Sweeps
 from basinscope.errors import BasinscopeError
-from basinscope.linalg.symmetric import multiply, vectors_within
+from basinscope.linalg.symmetric import blank_rows, multiply, vectors_within
 from basinscope.progress import task
 
 Matrix = Literal["hessian", "gauss-newton"]
@@ -205,7 +205,7 @@ class Curvature:
     def apply(self, rows: Tensor, /) -> Tensor:
         """The products with the rows of a block: the form that `linalg` calls."""
         with torch.inference_mode(False):
-            products = torch.zeros(rows.shape, dtype=self.dtype, device=self.device)
+            products = blank_rows(self, len(rows)).zero_()
             directions, totals = self._parts(rows), self._parts(products)
             if self._roots is not None:
                 directions = {name: part * self._roots[name] for name, part in directions.items()}

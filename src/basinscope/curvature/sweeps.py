@@ -16,18 +16,17 @@ from basinscope.core.batches import count
 from basinscope.core.local import Local
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
-from basinscope.curvature.convolutions import OWN_NODE
 from basinscope.curvature.custom_functions import check_custom_functions, custom_nodes
 from basinscope.curvature.differences import choose_step
 from basinscope.curvature.differentiable import twice_differentiable, widened
-from basinscope.curvature.folding import FoldedLoss
+from basinscope.curvature.folding import OWN_NODES, FoldedLoss
 from basinscope.curvature.sharing import Share
 from basinscope.curvature.terms import Parts, Summand, Term, build_term
 from basinscope.errors import BasinscopeError
 from basinscope.linalg.symmetric import NotFiniteError
 
-# A CPU is fastest on graphs that stay near its caches: for ResNet-20, some 32 images.
-_CPU_GRAPH_BYTES = 128 * 2**20
+# A CPU gains nothing from larger graphs: for ResNet-20, 64 images with batch norm folded.
+_CPU_GRAPH_BYTES = 192 * 2**20
 _VECTORISED_BYTES = 32 * 2**20
 
 
@@ -54,7 +53,7 @@ class Sweeps:
         self._summands: list[Summand] = []
         self._folded: FoldedLoss | None = None
         self._step: float | None = None
-        self._checked = {OWN_NODE}
+        self._checked = set(OWN_NODES)
         self._can_vectorise: bool | None = False if by_differences else None
         for layer in local.module.modules():
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
@@ -194,7 +193,7 @@ class Sweeps:
         available = self.share.available()
         target = _CPU_GRAPH_BYTES if self.objective.device.type == "cpu" else available // 8
         # Each piece also costs some passes over the weights, which a large model must spread.
-        target = min(max(target, 2 * _bytes(self.parameters)), available // 4)
+        target = min(max(target, 8 * _bytes(self.parameters)), available // 4)
         size = 2 ** int(math.log2(max(1, target * count(probe.batch) // max(saved, 1))))
         return min(size, math.ceil(self.objective.examples / self.share.ranks))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from basinscope.linalg.leave_one_out import Sketch
 from basinscope.linalg.symmetric import (
     Symmetric,
+    blank_rows,
     expired,
     inner_products,
     multiply,
@@ -68,7 +69,7 @@ def xtrace(
     generator = torch.Generator().manual_seed(seed)
     room = vectors_within(matrix, memory)
     rank = min(products // 2, room // 4)
-    basis = torch.empty(0, matrix.size, dtype=matrix.dtype, device=matrix.device)
+    basis = blank_rows(matrix, 0)
     samples, known, covariance = [], 0.0, 0.0
     if rank >= _LEAST_SKETCH:
         basis, sketch = _sketched(matrix, rank, room - 2 * rank, generator, deadline)
@@ -88,7 +89,7 @@ def _sketched(
 ) -> tuple[Tensor, Sketch]:
     """The rows of Q, and what the samples need. Each half of the products gets half of the time."""
     cutoff = None if deadline is None else (time.monotonic() + deadline) / 2
-    probes, basis = torch.empty(2, rank, matrix.size, dtype=matrix.dtype, device=matrix.device)
+    probes, basis = blank_rows(matrix, rank), blank_rows(matrix, rank)
     triangle, done = np.zeros((rank, rank)), 0
     for count in _batches(rank, room, cutoff):
         probes[done : done + count] = signs(matrix, count, generator)

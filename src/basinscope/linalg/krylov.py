@@ -6,7 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from basinscope.linalg.symmetric import Symmetric, multiply, norm, orthogonalise, rounding
+from basinscope.linalg.symmetric import (
+    Symmetric,
+    blank_rows,
+    multiply,
+    norm,
+    orthogonalise,
+    rounding,
+)
 
 
 class Krylov:
@@ -17,7 +24,7 @@ class Krylov:
 
     def __init__(self, matrix: Symmetric, capacity: int) -> None:
         self.matrix = matrix
-        self.rows = torch.empty(capacity, matrix.size, dtype=matrix.dtype, device=matrix.device)
+        self.rows = blank_rows(matrix, capacity)
         self.locked = 0
         self.scale = 0.0
         self._forget_run()

@@ -176,7 +176,7 @@ class _Search:
         """A neighbour that has not converged may still come closer, by about its residual.
 
         Where eigenvalues crowd, a small gap may hide one that the run has not seen, so the gap
-        counts for less: at a tenth of the eigenvalue and tol=0.001, the residual decides again.
+        counts for less: at 3% of the eigenvalue and tol=0.001, the residual decides again.
         """
         values, residuals = self.basis.values, self.basis.residuals
         if self.haste is None or len(values) < 3:
@@ -185,7 +185,7 @@ class _Search:
         np.fill_diagonal(apart, np.inf)
         gaps = np.maximum(apart - residuals, apart / 4).min(axis=1)
         tiny = np.finfo(float).tiny
-        gaps *= (gaps / np.maximum(gaps, np.abs(values)).clip(tiny)) ** 2
+        gaps *= gaps / np.maximum(gaps, np.abs(values)).clip(tiny)
         return residuals**2 / np.maximum(gaps, residuals).clip(tiny)
 
     def _candidates(self) -> np.ndarray:
