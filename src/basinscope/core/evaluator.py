@@ -14,7 +14,7 @@ from basinscope.core.batches import Frozen, count
 from basinscope.core.choices import Choices
 from basinscope.core.classes import predictions
 from basinscope.core.freezing import DEFAULT_BATCH_SIZE
-from basinscope.core.measurement import Measurement, standard_error
+from basinscope.core.measurement import Measurement, row_sums, standard_error
 from basinscope.core.per_example import PerExample
 from basinscope.core.replica import Replica
 from basinscope.core.task import as_score
@@ -70,11 +70,11 @@ class Evaluator:
             self._pieces = {size: self.accounts.pieces(size)}
         return self._pieces[size]
 
-    def larger_pieces(self, growth: int) -> list[Piece]:
+    def resized_pieces(self, growth: float) -> list[Piece]:
         """`pieces` with `growth` times the examples in each, if the cut makes no difference."""
         if growth == 1 or not self.accounts.any_cut:
             return self.pieces
-        return self.accounts.pieces(growth * count(self.pieces[0].batch))
+        return self.accounts.pieces(ceil(growth * count(self.pieces[0].batch)))
 
     @property
     def widest_bytes(self) -> int:
@@ -142,7 +142,8 @@ class Evaluator:
         with replica.running(self.mode):
             found = [self._outputs(piece.batch) for piece in pieces]
             found[0].append(replica.task.penalty_of(replica.module))
-        return self.summary(pieces, *(total.detach().cpu().numpy() for total in joined(found)))
+        totals = (total.detach().cpu().numpy()[None] for total in joined(found))
+        return self.summaries(pieces, *totals)[0]
 
     def outputs(self, batch: Any) -> list[Tensor]:
         """A batch's losses, its right answers and their total, its metrics, and the penalty."""
@@ -156,24 +157,24 @@ class Evaluator:
         tally = values.new_zeros(2, dtype=torch.long) if tally is None else tally
         return [values, tally, *metrics.values()]
 
-    def summary(self, pieces: list[Piece], *totals: np.ndarray) -> Measurement:
-        """The measurement, from the `joined` outputs of all `pieces`."""
+    def summaries(self, pieces: list[Piece], *totals: np.ndarray) -> list[Measurement]:
+        """A measurement for each row of `totals`: the `joined` outputs of all `pieces`."""
         values, tally, *metrics, penalty = totals
         counted = self.shares != 0
-        units, shares = values[counted].astype(np.float64), self.shares[counted]
+        units = (values if counted.all() else values[:, counted]).astype(np.float64, order="C")
+        shares = self.shares[counted]
         with np.errstate(invalid="ignore", over="ignore"):
-            loss = float(units @ shares) + float(penalty)
-        scalars = {"loss": loss, "loss_se": float(standard_error(units, shares))}
-        if self._is_classifier:
-            right, total = tally.tolist()
-            scalars["accuracy"] = right / total if total and not np.isnan(loss) else np.nan
-        for name, found in zip(self.replica.task.metrics, metrics, strict=True):
-            scalars[name] = sum(
-                piece.metric_shares[name] * float(value)
-                for piece, value in zip(pieces, found, strict=True)
-                if piece.metric_shares[name]
-            )
-        return Measurement(scalars, units, shares)
+            loss = row_sums(units, shares) + penalty.reshape(-1)
+            columns = {"loss": loss, "loss_se": standard_error(units, shares)}
+            if self._is_classifier:
+                columns["accuracy"] = np.where(np.isnan(loss), np.nan, tally[:, 0] / tally[:, 1])
+            for name, found in zip(self.replica.task.metrics, metrics, strict=True):
+                weights = np.array([piece.metric_shares[name] for piece in pieces])
+                columns[name] = row_sums(found[:, weights != 0], weights[weights != 0])
+        return [
+            Measurement({name: float(each[row]) for name, each in columns.items()}, own, shares)
+            for row, own in enumerate(units)
+        ]
 
     def _run(self, batch: Any) -> tuple[Tensor, Any, dict[str, Tensor]]:
         task = self.replica.task

@@ -9,6 +9,11 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 
 
+def row_sums(values: Array, shares: Array) -> Array:
+    """Σ shares·values on the last axis. Unlike `@`, it rounds a row alike in any company."""
+    return np.asarray(np.multiply(values, shares, order="C").sum(-1))
+
+
 def influence(values: Array, shares: Array) -> Array:
     """Each unit's part in the error of Σ shares·values: the variance is their sum of squares.
 
@@ -18,8 +23,8 @@ def influence(values: Array, shares: Array) -> Array:
     if units < 2:
         return np.full_like(values, np.nan)
     with np.errstate(invalid="ignore", over="ignore"):
-        mean = values @ shares / shares.sum()
-        return np.asarray((values - mean[..., None]) * shares * np.sqrt(units / (units - 1)))
+        mean = row_sums(values, shares) / shares.sum()
+        return np.asarray((values - mean[..., None]) * (shares * np.sqrt(units / (units - 1))))
 
 
 def standard_error(values: Array, shares: Array) -> Array:

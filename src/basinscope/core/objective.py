@@ -25,6 +25,7 @@ from basinscope.core.fingerprints import fingerprint
 from basinscope.core.freezing import Sources, freeze
 from basinscope.core.local import Local
 from basinscope.core.measurement import Measurement, named_scalars
+from basinscope.core.memory import reuse_freed_memory
 from basinscope.core.replica import Replica
 from basinscope.core.results import labelled
 from basinscope.core.task import Forward, Scorer, Task
@@ -71,6 +72,7 @@ class Objective:
         examples = None if examples is None else whole_number("examples", examples)
         self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         self.device = choose_device(device, model)
+        reuse_freed_memory()
         dtype = working_dtype(model)
         self.replica = Replica(model, task, self.device, dtype, self.seed)
         self.slots = Slots(self.replica.tensors, self.replica.first_name)

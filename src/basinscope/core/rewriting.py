@@ -15,6 +15,7 @@ CONVOLUTIONS = tuple(
     for packet in (aten.conv1d, aten.conv2d, aten.conv3d)
     for overload in ("default", "padding")
 )
+_NARROW = 16
 _IN_PLACE = {aten.relu.default: aten.relu_.default, aten.add.Tensor: aten.add_.Tensor}
 
 
@@ -64,6 +65,20 @@ def _scaled_rows(weight: Tensor, scale: Tensor) -> Tensor:
 def _shifted(bias: Tensor | None, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
     centred = (-mean if bias is None else bias - mean) * scale
     return centred if shift is None else centred + shift
+
+
+def turn_narrow_layers(trace: Trace, among: Container[fx.Node]) -> None:
+    """A CPU multiplies three times as fast if the side with few units is not the last."""
+    for node in trace.graph.nodes:
+        if node.target is aten.linear.default and node in among:
+            shape = node.meta["shape"]
+            if len(shape) == 2 and shape[1] < _NARROW <= shape[0] // _NARROW:
+                node.target = _turned_linear
+
+
+def _turned_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    turned = weight @ x.T
+    return (turned if bias is None else turned + bias[..., None]).T.contiguous()
 
 
 def reuse_memory(trace: Trace, among: Container[fx.Node]) -> None:

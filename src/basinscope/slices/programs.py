@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from basinscope.core.rewriting import CONVOLUTIONS, aten, bias_of, fold_batchnorm, reuse_memory
+from basinscope.core.rewriting import (
+    CONVOLUTIONS,
+    aten,
+    bias_of,
+    fold_batchnorm,
+    reuse_memory,
+    turn_narrow_layers,
+)
 from basinscope.core.tracing import NotTraceableError, Trace
 from basinscope.slices.fusion import fuse_convolutions
 
@@ -63,6 +70,7 @@ class Program:
     def _split(self) -> None:
         trace, both = self._trace, self._from_data & self._from_point
         reuse_memory(trace, both)
+        turn_narrow_layers(trace, both)
         edge = [n for n in trace.graph.nodes if n not in both and not both.isdisjoint(n.users)]
         data = [node for node in edge if node in self._from_data]
         point = [node for node in edge if node not in self._from_data]

@@ -38,7 +38,7 @@ class Replay:
     """
 
     def __init__(
-        self, objective: Objective, subspace: Subspace, growth: int = 1, fused: bool = False
+        self, objective: Objective, subspace: Subspace, growth: float = 1, fused: bool = False
     ) -> None:
         self._objective, self._subspace = objective, subspace
         self._replica = replica = objective.replica
@@ -56,7 +56,7 @@ class Replay:
             for name, tensor in replica.tensors.items()
             if name in subspace.terms or id(tensor) in statistics
         }
-        self._pieces = {each: each.larger_pieces(growth) for each in self._evaluators.values()}
+        self._pieces = {each: each.resized_pieces(growth) for each in self._evaluators.values()}
         self._batches = [
             (evaluator, piece.batch)
             for evaluator in self._evaluators.values()
@@ -150,17 +150,13 @@ class Replay:
             padded = rows[[*range(len(rows)), *[0] * (together - len(rows))]]
             with self._running():
                 columns = torch.vmap(self._totals)(self._tensor(padded), self._stacked(padded))
-        arrays = [column.cpu().numpy() for column in columns]
+        arrays = [column[: len(rows)].cpu().numpy() for column in columns]
         width = len(arrays) // len(self._evaluators)
-        return [
-            {
-                prefix: evaluator.summary(
-                    self._pieces[evaluator], *(a[row] for a in arrays[i * width : (i + 1) * width])
-                )
-                for i, (prefix, evaluator) in enumerate(self._evaluators.items())
-            }
-            for row in range(len(rows))
+        found = [
+            evaluator.summaries(self._pieces[evaluator], *arrays[i * width : (i + 1) * width])
+            for i, evaluator in enumerate(self._evaluators.values())
         ]
+        return [dict(zip(self._evaluators, each, strict=True)) for each in zip(*found, strict=True)]
 
     def _tensor(self, rows: Any) -> Tensor:
         return torch.tensor(rows, dtype=self._replica.dtype, device=self._replica.device)
@@ -172,9 +168,9 @@ class Replay:
             terms = self._subspace.terms[name]
             if name in self._linear:
                 columns = factors.view(*factors.shape, *[1] * terms[0].ndim)
-                stacked[name] = torch.stack(
-                    [c * t for c, t in zip(columns, terms, strict=True)]
-                ).sum(0)
+                stacked[name] = columns[0] * terms[0]
+                for column, term in zip(columns[1:], terms[1:], strict=False):
+                    stacked[name].addcmul_(column, term)
             else:
                 alone = Subspace({name: terms[0]}, {name: terms})
                 stacked[name] = torch.stack([alone.at(row)[name] for row in rows])

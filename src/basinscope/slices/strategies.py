@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,16 @@ GAIN = 0.97
 _SMALL_BATCH_SECONDS = 0.01
 _ACTIVATION_BYTES = 2**20
 _GROUP_BYTES = 8 * 2**20
+_GROUP_SIZES = (64, 32, 16)
 _GROUPS_TO_REPAY = 8
+_MOST_CUTS = 4
 _RUNS_TO_FUSE = 1000
 
 
 @dataclass(frozen=True)
 class Strategy:
     traced: bool = False
-    growth: int = 1
+    growth: float = 1
     together: int = 1
     fused: bool = False
     compiled: bool = False
@@ -84,8 +87,10 @@ def _for_small_batches(
     if (growth := _growth(objective, replay)) > 1:
         replay = Replay(objective, subspace, growth)
     _checked(replay, subspace).fill_cache()
-    together = _group_size(replay, _probes(subspace), expected, partial(_seconds, objective.device))
-    return Strategy(traced=True, growth=growth, together=together), replay
+    with suppress(Exception):  # Not every operation can be vectorised.
+        if grouped := _grouped(objective, subspace, replay, growth, expected):
+            return grouped
+    return Strategy(traced=True, growth=growth), replay
 
 
 def _for_large_batches(
@@ -175,24 +180,32 @@ def _growth(objective: Objective, replay: Replay) -> int:
     return max(min(_ACTIVATION_BYTES // replay.widest_made, len(evaluator.pieces)), 1)
 
 
-def _group_size(replay: Replay, probes: Array, expected: int, timed: Callable[[Any], float]) -> int:
+def _grouped(
+    objective: Objective, subspace: Subspace, single: Replay, growth: float, expected: int
+) -> tuple[Strategy, Replay] | None:
     """A group must be faster, agree with single points, and not care about their order."""
-    limit = min(_GROUP_BYTES // replay.widest, expected // _GROUPS_TO_REPAY)
-    size = next((size for size in (64, 32, 16) if size <= limit), 1)
-    if size == 1 or replay.recomputes:
-        return 1
-    rows = probes[:size]
-    with suppress(Exception):  # Not every operation can be vectorised.
-        group, alone = _table(replay.measure(rows, size)), _table(replay.measure(rows[-1:]))
-        turned = _table(replay.measure(np.roll(rows, 1, axis=0), size))
-        if (
-            np.allclose(group[-1:], alone, rtol=1e-4, atol=1e-6, equal_nan=True)
-            and np.array_equal(np.roll(group, 1, axis=0), turned, equal_nan=True)
-            and timed(lambda: replay.measure(rows, size)) / size
-            < GAIN * min(timed(lambda: replay.measure(rows[:1])) for _ in range(3))
-        ):
-            return size
-    return 1
+    sizes = [size for size in _GROUP_SIZES if size * _GROUPS_TO_REPAY <= expected]
+    if not sizes or single.recomputes:
+        return None
+    size = next((size for size in sizes if size * single.widest <= _GROUP_BYTES), sizes[-1])
+    replay, excess = single, ceil(size * single.widest / _GROUP_BYTES)
+    if excess > 1:  # Smaller batches make room for the group.
+        if excess > _MOST_CUTS or not objective.evaluator().accounts.any_cut:
+            return None
+        growth /= excess
+        replay = _checked(Replay(objective, subspace, growth), subspace)
+        replay.fill_cache()
+    rows, timed = _probes(subspace)[:size], partial(_seconds, objective.device)
+    group, alone = _table(replay.measure(rows, size)), _table(replay.measure(rows[-1:]))
+    turned = _table(replay.measure(np.roll(rows, 1, axis=0), size))
+    if (
+        np.allclose(group[-1:], alone, rtol=1e-4, atol=1e-6, equal_nan=True)
+        and np.array_equal(np.roll(group, 1, axis=0), turned, equal_nan=True)
+        and min(timed(lambda: replay.measure(rows, size)) for _ in range(2)) / size
+        < GAIN * min(timed(lambda: single.measure(rows[:1])) for _ in range(3))
+    ):
+        return Strategy(traced=True, growth=growth, together=size), replay
+    return None
 
 
 def _table(points: list[dict[str, Measurement]]) -> Array:
