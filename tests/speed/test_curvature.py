@@ -34,6 +34,15 @@ def test_folding_keeps_the_hessian_also_after_a_move(mode):
     assert_is_hessian(operator, dense_hessian(case, case.moved(1), mode))
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_folded_relu_keeps_the_hessian(in_place):
+    case = CASES["batchnorm_cnn"]()
+    case.model[2] = nn.ReLU(in_place)
+    operator = bs.hessian(case.objective())
+    assert_is_hessian(operator, dense_hessian(case))
+    assert operator._sweeps._folded is not None
+
+
 class _Undifferentiated(nn.Module):
     def forward(self, x):
         with torch.no_grad():

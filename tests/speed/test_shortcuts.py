@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
+from basinscope.core import rewriting
 from basinscope.slices import replays, strategies
 from basinscope.slices.programs import FOLDED, FROZEN, FUSED, LINEAR
 from basinscope.slices.replays import Replay
@@ -230,3 +231,34 @@ def test_a_long_job_is_compiled_if_that_works(compiler, kept, monkeypatch):
     assert FOLDED in used
     assert ("compiled" in used) == kept
     assert_same(found, walk(objective, plane_of(objective), expected=1)[0])
+
+
+def test_a_narrow_layer_on_many_rows_is_turned(force, no_fallback, monkeypatch):
+    force()
+    turned, shapes = rewriting._turned_linear, []
+
+    def watched(x, weight, bias=None):
+        shapes.append(tuple(weight.shape))
+        return turned(x, weight, bias)
+
+    monkeypatch.setattr(rewriting, "_turned_linear", watched)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 64), nn.Tanh(), nn.Linear(64, 3))
+    data = torch.randn(2048, 5), torch.arange(2048) % 3
+    objective = bs.Objective(model, F.cross_entropy, data, batch_size=2048)
+    plane = plane_of(objective)
+    found, _ = walk(objective, plane)
+    assert set(shapes) == {(3, 64)}
+    assert_same(found, [objective.measure(plane.at(row))[""].scalars for row in ROWS])
+
+
+def test_batches_are_cut_to_make_room_for_a_group(monkeypatch, no_fallback):
+    monkeypatch.setattr(strategies, "_seconds", lambda *_: 5e-3)
+    objective = CASES["mlp"]().objective()
+    plane = plane_of(objective)
+    growth = strategies._growth(objective, Replay(objective, plane))
+    monkeypatch.setattr(strategies, "_GROUP_BYTES", 8 * Replay(objective, plane, growth).widest)
+    found, used = walk(objective, plane)
+    [chosen] = [made for key, made in objective.choices.made.items() if key.startswith("strategy")]
+    assert "16 points at once" in used and chosen["growth"] == growth / 2
+    assert_same(found, [objective.measure(plane.at(row))[""].scalars for row in ROWS])
