@@ -64,7 +64,7 @@ def test_an_interrupted_call_does_not_train_again(trained, tmp_path, monkeypatch
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
         patch.delattr(Curve, "measure")
         bs.connect(objective, a, b, steps=3, points=3, out=tmp_path / "curve.nc")
-    monkeypatch.delattr(Trainer, "step")
+    monkeypatch.delattr(Trainer, "run")
     bs.connect(objective, a, b, steps=3, points=3, out=tmp_path / "curve.nc")
     assert bs.load(tmp_path / "curve.nc").loss.values == pytest.approx(expected.loss.values)
 

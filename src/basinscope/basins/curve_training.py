@@ -1,7 +1,9 @@
 """Training the control points of a curve."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from math import cos, pi
 
 import numpy as np
@@ -12,19 +14,13 @@ from basinscope.core.accounting import Piece
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
 from basinscope.errors import BasinscopeError
+from basinscope.progress import task
+from basinscope.slices.jobs import current_job
 from basinscope.slices.subspaces import Subspace
 
 _BATCH_SIZE = 128
-
-
-def schedule(steps: int, seconds: float | None) -> Iterator[float]:
-    """The share of the budget that is spent, before each step. There is at least one."""
-    began = time.monotonic()
-    for step in range(steps):
-        spent = max(step / steps, (time.monotonic() - began) / seconds if seconds and step else 0)
-        if spent >= 1:
-            return
-        yield spent
+_GOLDEN = (5**0.5 - 1) / 2
+SECONDS_BETWEEN_SAVES, _SAVES_TO_REPAY = 1.0, 30
 
 
 class Trainer:
@@ -43,8 +39,54 @@ class Trainer:
         self.optimizer = torch.optim.Adam(
             [{"params": [bend[name] for bend in self.bends]} for name in sizes], betas=(0.9, 0.99)
         )
+        self.losses: list[float] = []
 
-    def step(self, shares: list[float], progress: float) -> float:
+    def run(
+        self, shares_at: Callable[[float], list[float]], steps: int, seconds: float | None, key: str
+    ) -> None:
+        """Take at least one step. A job keeps the state under `key`, and goes on from it."""
+        job = current_job()
+        saved = job.recall_tensors(key)
+        began = time.monotonic() - (self._restore(saved) if saved else 0)
+        next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
+        with task("Training the curve", steps - len(self.losses)) as advance:
+            for step in range(len(self.losses), steps):
+                spent = (time.monotonic() - began) / seconds if seconds and step else 0
+                if spent >= 1:
+                    return
+                # Golden-ratio steps cover the curve more evenly than random draws do.
+                shares = shares_at((0.5 + step * _GOLDEN) % 1)
+                self.losses.append(self._step(shares, max(step / steps, spent)))
+                advance()
+                if job.stores and (now := time.monotonic()) >= next_save:
+                    job.record_tensors(key, self._state(now - began))
+                    cost = time.monotonic() - now
+                    next_save = now + max(SECONDS_BETWEEN_SAVES, _SAVES_TO_REPAY * cost)
+
+    def _weights(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+
+    def _state(self, seconds: float) -> Point:
+        state = {"log": torch.tensor([seconds, *self.losses], dtype=torch.float64)}
+        for number, weight in enumerate(self._weights()):
+            parts = {"weight": weight, **self.optimizer.state.get(weight, {})}
+            state |= {f"{number} {name}": part for name, part in parts.items()}
+        return state
+
+    def _restore(self, state: Point) -> float:
+        """Returns the seconds already spent."""
+        seconds, *self.losses = state.pop("log").tolist()
+        parts: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, part in state.items():
+            number, name = key.split()
+            parts[int(number)][name] = part
+        for index, weight in enumerate(self._weights()):
+            weight.copy_(parts[index].pop("weight"))
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": dict(parts)})
+        self.pieces = islice(self.pieces, len(self.losses), None)
+        return seconds
+
+    def _step(self, shares: list[float], progress: float) -> float:
         self.subspace.write(self.tensors, shares)
         piece = next(self.pieces)
         parameters = self.local.parameters

@@ -9,7 +9,7 @@ import xarray as xr
 from scipy.stats import binom
 
 from basinscope.basins.alignment import finite_points
-from basinscope.basins.curve_training import Trainer, schedule
+from basinscope.basins.curve_training import Trainer
 from basinscope.basins.repair import refreshing
 from basinscope.core.checks import one_of, positive_number, whole_number
 from basinscope.core.measurement import Array
@@ -17,7 +17,6 @@ from basinscope.core.objective import Objective
 from basinscope.core.results import labelled
 from basinscope.core.weights import Named, Point, Weights
 from basinscope.errors import BasinscopeError
-from basinscope.progress import task
 from basinscope.slices import grids
 from basinscope.slices.anchors import anchors_of, with_anchors
 from basinscope.slices.barriers import path_dataset
@@ -27,7 +26,6 @@ from basinscope.slices.sampling import sample
 from basinscope.slices.subspaces import Subspace, distance
 
 CURVES = ("bezier", "chain")
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 def connect(
@@ -152,21 +150,20 @@ def train_curve(
     line = Subspace.through(list(ends.values()))
     inner = [line.at((1 - t, t)) for t in np.linspace(0, 1, bends + 2)[1:-1]]
 
+    key = _job_key(objective, ends, options)
+
+    def shares_at(t: float) -> list[float]:
+        return mixtures(curve, bends, np.array([t]))[0].tolist()
+
     def train() -> Point:
         start, end = ends.values()
         moving = [point | {name: point[name].clone() for name in names} for point in inner]
         trainer = Trainer(objective, [start, *moving, end], learning_rate)
-        losses = []
-        with task("Training the curve", steps) as advance:
-            for step, progress in enumerate(schedule(steps, seconds)):
-                # Golden-ratio steps cover the curve more evenly than random draws do.
-                t = np.array([(0.5 + step * _GOLDEN) % 1])
-                losses.append(trainer.step(mixtures(curve, bends, t)[0].tolist(), progress))
-                advance()
+        trainer.run(shares_at, steps, seconds, f"{key}, under way")
         found = {f"{n}/{name}": point[name] for n, point in enumerate(moving) for name in names}
-        return found | {"losses": torch.tensor(losses)}
+        return found | {"losses": torch.tensor(trainer.losses)}
 
-    found = current_job().tensors(_job_key(objective, ends, options), train)
+    found = current_job().tensors(key, train)
     inner = [
         point | {name: found[f"{n}/{name}"].to(objective.device) for name in names}
         for n, point in enumerate(inner)

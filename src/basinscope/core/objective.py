@@ -309,3 +309,10 @@ def _check_parts(model: Any, task: Task) -> None:
     for name in task.metrics:
         if not isinstance(name, str) or not name or name in _RESERVED:
             raise BasinscopeError(f"A metric cannot be named {name!r} in a result. Rename it.")
+
+
+def require_objective(objective: object) -> None:
+    if not isinstance(objective, Objective):
+        raise BasinscopeError(
+            f"objective is a {type(objective).__name__}. Build one: Objective(model, loss, data)."
+        )

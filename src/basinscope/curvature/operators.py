@@ -14,10 +14,11 @@ from torch import Tensor
 
 from basinscope.core.checks import one_of, positive_number, whole_number
 from basinscope.core.devices import full_precision
-from basinscope.core.objective import Objective
+from basinscope.core.objective import Objective, require_objective
 from basinscope.core.results import labelled
 from basinscope.core.weights import Layout, Point, Weights, weights_name
 from basinscope.curvature.budget import Budget
+from basinscope.curvature.keeping import kept
 from basinscope.curvature.options import deadline_after
 from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
 from basinscope.curvature.selection import Selection, select
@@ -68,10 +69,7 @@ def hessian(
     products, and bases built, as far as `memory` bytes allow. If every rank of a process group
     makes the same call, they share the data out; `distributed` insists on that, or forbids it.
     """
-    if not isinstance(objective, Objective):
-        raise BasinscopeError(
-            f"objective is a {type(objective).__name__}. Build one: Objective(model, loss, data)."
-        )
+    require_objective(objective)
     one_of("matrix", matrix, ("hessian", "gauss-newton"))
     one_of("method", method, ("autograd", "finite-difference"))
     if matrix == "gauss-newton" and objective.task.loss is None:
@@ -204,6 +202,13 @@ class Curvature:
 
     def apply(self, rows: Tensor, /) -> Tensor:
         """The products with the rows of a block: the form that `linalg` calls."""
+        identity = [self.objective.data.fingerprint, self.names, self._stride, self.rule is None]
+        products = kept([*identity, rows], lambda: self._multiply(rows)).to(self.device)
+        for _ in rows:
+            self._advance()
+        return products
+
+    def _multiply(self, rows: Tensor) -> Tensor:
         with torch.inference_mode(False):
             products = blank_rows(self, len(rows)).zero_()
             directions, totals = self._parts(rows), self._parts(products)
@@ -214,8 +219,6 @@ class Curvature:
             if self._roots is not None:
                 for name, total in totals.items():
                     total.mul_(self._roots[name])
-        for _ in rows:
-            self._advance()
         return products
 
     def _parts(self, rows: Tensor) -> dict[str, Tensor]:

@@ -87,7 +87,8 @@ class Pair:
         if self.relation.verdict != verdicts.NO_PATH:
             return
         if self._affords("curve training", "A curve") and self._affords("curve", "A curve"):
-            curve = self._curve = self._trained_curve()
+            end, steps = self._aligned or self._second, self._plan.allowed("curve training")
+            curve = self._curve = train_curve(self._whole, self._first, end, steps=steps)
             on_subset = replace(curve, objective=refreshing(self._objective))
             self._judge(
                 "curve", lambda: on_subset.measure(points=self._points("curve")), "A trained curve"
@@ -123,21 +124,6 @@ class Pair:
             if middle < low_enough or not permuted.result["moved"].sum():
                 break
         return min(attempts, key=lambda attempt: attempt[0])[1:]
-
-    def _trained_curve(self) -> Curve:
-        job, end = current_job(), self._aligned or self._second
-        steps, name = self._plan.allowed("curve training"), f"{self._place}curve training"
-        trained: list[Curve] = []
-
-        def curve() -> Curve:
-            if not trained:
-                trained.append(train_curve(self._whole, self._first, end, steps=steps))
-            return trained[0]
-
-        bend = self._whole.point(job.tensors(name, lambda: curve().bends[0]))
-        losses, options = job.remember(name, lambda: (curve().losses, curve().options))
-        ends: dict[str, Point] = {self._first.name: self._first, end.name: end}
-        return Curve(self._whole, ends, [bend], losses, options)
 
     def _aside(self) -> Named:
         """Beside the average, by half the distance between the two."""

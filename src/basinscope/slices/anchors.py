@@ -5,19 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import xarray as xr
 
-from basinscope.core.objective import Objective
+from basinscope.core.objective import Objective, require_objective
 from basinscope.core.weights import Point, Weights, distinct_names
-from basinscope.errors import BasinscopeError
 
 
 def anchors_of(
     objective: Objective, weights: Sequence[Weights], defaults: Iterable[str]
 ) -> dict[str, Point]:
     """Named points, each checked against the model; the loss at the first must be finite."""
-    if not isinstance(objective, Objective):
-        raise BasinscopeError(
-            f"objective is a {type(objective).__name__}. Build one: Objective(model, loss, data)."
-        )
+    require_objective(objective)
     names = distinct_names(weights, defaults)
     points = dict(zip(names, map(objective.point, weights), strict=True))
     objective.require_finite(points[names[0]], names[0])

@@ -19,6 +19,7 @@ from basinscope.core import checkpoint_files
 from basinscope.core.fingerprints import fingerprint
 from basinscope.core.objective import Objective
 from basinscope.core.weights import Point
+from basinscope.curvature.keeping import products_kept_by
 from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import PathLike
 from basinscope.formats.checkpoints import save_weights
@@ -30,6 +31,7 @@ from basinscope.slices.dispatching import on_workers
 from basinscope.slices.identities import OTHER_OUTPUT, identity_of, require_same
 from basinscope.slices.job_folders import BATCHES, JOURNAL, clear, locked_folder
 from basinscope.slices.stored_batches import store_batches, with_stored_batches
+from basinscope.slices.stored_products import StoredProducts
 
 R = TypeVar("R", xr.Dataset, xr.DataTree)
 T = TypeVar("T")
@@ -112,10 +114,15 @@ class StoredJob(Job):
         file = self._file(name, ".nc")
         with suppress(BasinscopeError):  # One that is missing or damaged is computed again.
             return load(file)  # type: ignore[return-value]
-        result = compute()
-        with self._writing():
-            save(result, file)
+        with self._keeping_products(name):
+            result = compute()
+            with self._writing():
+                save(result, file)
         return result
+
+    def tensors(self, name: str, compute: Callable[[], Point]) -> Point:
+        with self._keeping_products(name):
+            return super().tensors(name, compute)
 
     def recall_tensors(self, name: str) -> Point | None:
         with suppress(BasinscopeError):
@@ -123,8 +130,7 @@ class StoredJob(Job):
         return None
 
     def record_tensors(self, name: str, tensors: Point) -> None:
-        with self._writing():
-            save_weights(tensors, self._file(name, ".pt"))
+        self._save_tensors(tensors, self._file(name, ".pt"))
 
     @contextmanager
     def showing(self, view: Callable[[Any], Any]) -> Iterator[None]:
@@ -177,6 +183,18 @@ class StoredJob(Job):
 
     def _file(self, name: str, suffix: str) -> Path:
         return self._journal.path.with_name(fingerprint([name]) + suffix)
+
+    def _save_tensors(self, tensors: Point, file: Path) -> None:
+        with self._writing():
+            save_weights(tensors, file)
+
+    @contextmanager
+    def _keeping_products(self, name: str) -> Iterator[None]:
+        """They are needed only until the block has stored its result."""
+        products = StoredProducts(self._file(name, ""), self._save_tensors)
+        with products_kept_by(products):
+            yield
+        products.discard()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
