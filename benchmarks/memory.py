@@ -16,7 +16,7 @@ from torch import nn
 import basinscope as bs
 from benchmarks.kills import start
 
-FEATURES, WIDTH = 64, 1024
+FEATURES, WIDTH, RUNS = 64, 1024, 3
 
 
 def objective(examples, layers=1):
@@ -52,6 +52,11 @@ def trajectory_checkpoints(checkpoints, folder):
     bs.trajectory(fixed, folder, points=3, out=folder / "trajectory.nc")
 
 
+def line_layers(layers, folder):
+    fixed = objective(16, layers + 1)
+    bs.line(fixed, None, moved(fixed), points=5, out=folder / "line.nc")
+
+
 def moved(fixed):
     return {name: value * (1 + torch.rand(())) for name, value in fixed.model.state_dict().items()}
 
@@ -62,6 +67,7 @@ CASES = [
     ("line, examples", line_examples, 2048, 20480),
     ("eigenvalues with 64 MiB, examples", product_examples, 2048, 20480),
     ("trajectory of a 4.5 MB model, checkpoints", trajectory_checkpoints, 10, 100),
+    ("for contrast: line, layers of 4.2 MB", line_layers, 2, 20),
 ]
 
 
@@ -81,8 +87,14 @@ def peak_megabytes(work, size):
         return int(Path(folder, "peak").read_text()) / 1e6
 
 
+def spread(work, size):
+    """The allocator's luck and the choices made by timing differ from run to run."""
+    peaks = [peak_megabytes(work, size) for _ in range(RUNS)]
+    return f"{min(peaks):.0f}–{max(peaks):.0f}"
+
+
 if __name__ == "__main__":
     print("| what grows | usual | MB | tenfold | MB |")
     for name, work, *sizes in CASES:
-        cells = (f"{size:,} | {peak_megabytes(work, size):.0f}" for size in sizes)
+        cells = (f"{size:,} | {spread(work, size)}" for size in sizes)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import basinscope as bs
+from basinscope.core.evaluator import joined
 from tests.cases import CASES
 from tests.oracles import near, plain_loss, plain_model
 
@@ -264,3 +266,21 @@ def test_a_loss_that_is_no_number_at_the_start_names_its_cause():
     case.inputs[20, 0] = torch.nan
     with pytest.raises(bs.BasinscopeError, match="The data holds NaN"):
         bs.surface(case.objective())
+
+
+@pytest.mark.parametrize("batches", [1, 4, 5, 23])
+def test_batches_are_joined_as_they_come_so_that_few_outputs_are_alive(batches):
+    alive, most = weakref.WeakSet(), 0
+
+    def outputs():
+        nonlocal most
+        for number in range(batches):
+            alive.add(values := torch.full((2,), float(number)))
+            most = max(most, len(alive))
+            yield [values, torch.tensor([1, 2]), torch.tensor(-number), torch.tensor(7.0)]
+
+    values, tally, metric, penalty = joined(outputs())
+    assert values.tolist() == [number for number in range(batches) for _ in range(2)]
+    assert (tally.tolist(), float(penalty)) == ([batches, 2 * batches], 7)
+    assert metric.tolist() == [-number for number in range(batches)]
+    assert most <= 6

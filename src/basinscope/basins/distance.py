@@ -36,14 +36,13 @@ def functional_distance(objective: Objective, a: Weights, b: Weights) -> xr.Data
     anchors = anchors_of(objective, (a, b), "ab")
     first, second = map(objective.local, anchors.values())
     pieces = objective.evaluator(objective.held_out).accounts.pieces()
+    sums = torch.zeros(3, 0, dtype=torch.float64, device="cpu")
     with torch.no_grad(), first.running(), second.running():
-        sums = [
-            _differences(
-                loss, first.forward(p.batch), second.forward(p.batch), count(p.batch)
-            ).cpu()
-            for p in track(pieces, "Functional distance")
-        ]
-    squares, differing, counted = torch.cat(sums, dim=1).double().numpy()
+        for piece in track(pieces, "Functional distance"):
+            outputs = first.forward(piece.batch), second.forward(piece.batch)
+            # At once, for the reason that `evaluator.joined` gives.
+            sums = torch.cat([sums, _differences(loss, *outputs, count(piece.batch)).cpu()], dim=1)
+    squares, differing, counted = sums.numpy()
     mean_square, error = _mean(squares, counted)
     distance = np.sqrt(mean_square)
     disagreement, disagreement_se = _mean(differing, counted)

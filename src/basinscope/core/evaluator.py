@@ -1,6 +1,8 @@
 """The one evaluator under every slice: the loss at the replica's weights, without a graph."""
 
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain, islice
 from math import ceil
 from typing import Any
 
@@ -21,14 +23,35 @@ from basinscope.core.task import as_score
 from basinscope.errors import BasinscopeError
 
 _LEAST_FOR_STATISTICS = 4
+_LOOSE_BATCHES = 4
 
 
-def joined(outputs: list[list[Tensor]]) -> list[Tensor]:
-    """The outputs of all batches as one. Only the first needs to end with the penalty."""
-    *first, penalty = outputs[0]
-    values, tallies, *metrics = zip(first, *outputs[1:], strict=False)
-    each = [torch.stack([value.to(penalty.device) for value in metric]) for metric in metrics]
-    return [torch.cat(values), torch.stack(tallies).sum(0), *each, penalty]
+def joined(outputs: Iterable[list[Tensor]]) -> list[Tensor]:
+    """The outputs of all batches as one. Only the first needs to end with the penalty.
+
+    They are joined as they come. Each small tensor that stays alive can keep glibc from reusing
+    the freed activation beside it, and memory would then grow with the number of batches.
+    """
+    batches = iter(outputs)
+    *first, penalty = next(batches)
+    batches = (batch[: len(first)] for batch in chain([first], batches))
+    total: list[Tensor] = []
+    while more := list(islice(batches, _LOOSE_BATCHES)):
+        total = _with_batches(total, more, penalty.device)
+        more.clear()
+    return [*total, penalty]
+
+
+def _with_batches(total: list[Tensor], more: list[list[Tensor]], device: Any) -> list[Tensor]:
+    values, tallies, *metrics = zip(*more, strict=True)
+    each = [torch.stack([value.to(device) for value in metric]) for metric in metrics]
+    if not total:
+        return [torch.cat(values), torch.stack(tallies).sum(0), *each]
+    return [
+        torch.cat([total[0], *values]),
+        torch.stack([total[1], *tallies]).sum(0),
+        *map(torch.cat, zip(total[2:], each, strict=True)),
+    ]
 
 
 class Evaluator:
@@ -140,9 +163,9 @@ class Evaluator:
     def _measure(self) -> Measurement:
         pieces, replica = self.pieces, self.replica
         with replica.running(self.mode):
-            found = [self._outputs(piece.batch) for piece in pieces]
-            found[0].append(replica.task.penalty_of(replica.module))
-        totals = (total.detach().cpu().numpy()[None] for total in joined(found))
+            first = [*self._outputs(pieces[0].batch), replica.task.penalty_of(replica.module)]
+            found = joined(chain([first], (self._outputs(piece.batch) for piece in pieces[1:])))
+        totals = (total.detach().cpu().numpy()[None] for total in found)
         return self.summaries(pieces, *totals)[0]
 
     def outputs(self, batch: Any) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -136,7 +137,7 @@ class Replay:
     def run_batch(self, index: int, row: Sequence[float]) -> Outputs:
         """One batch, with the weights that the replica has now."""
         with self._running():
-            return self._run(self._tensor(row), self._moving, [index])[0]
+            return next(self._run(self._tensor(row), self._moving, [index]))
 
     def measure(self, rows: Array, together: int = 1) -> list[dict[str, Measurement]]:
         """One row; or up to `together`, padded so that no value depends on how many there are."""
@@ -177,26 +178,24 @@ class Replay:
         return stacked
 
     def _totals(self, coefficients: Tensor, weights: dict[str, Tensor]) -> Outputs:
-        found = iter(self._run(coefficients, weights, range(len(self._batches))))
+        found = self._run(coefficients, weights, range(len(self._batches)))
         return [
             total
             for evaluator in self._evaluators.values()
-            for total in joined([next(found) for _ in self._pieces[evaluator]])
+            for total in joined(islice(found, len(self._pieces[evaluator])))
         ]
 
     def _run(
         self, coefficients: Tensor, weights: dict[str, Tensor], indices: Sequence[int]
-    ) -> list[Outputs]:
+    ) -> Iterator[Outputs]:
         by_point: dict[Program, Outputs] = {}
-        found = []
         for index in indices:
             program = self._programs[self._forms[index]]
             if program not in by_point:
                 by_point = {
                     program: program.by_point(coefficients, *map(weights.get, program.names))
                 }
-            found.append(program.rest(*self._by_data(index), *by_point[program]))
-        return found
+            yield program.rest(*self._by_data(index), *by_point[program])
 
     def _by_data(self, index: int) -> Outputs:
         if index in self._cached:
