@@ -13,9 +13,11 @@ import psutil
 import pytest
 import torch
 import xarray as xr
+from typer.testing import CliRunner
 
 import basinscope as bs
 from basinscope.cli import specs
+from basinscope.cli.app import app
 from basinscope.cli.options import Source
 from basinscope.parallel import parcels, pools
 from basinscope.parallel.clusters import loopback_only
@@ -141,6 +143,23 @@ def test_a_local_cluster_listens_on_loopback_only_and_ends_with_the_call(tmp_pat
     hosts = json.loads((tmp_path / "listening").read_text())
     assert len(hosts) >= 3
     assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
+
+
+@pytest.mark.parametrize(
+    "command", ["line", "surface", "trajectory", "inspect", "compare", "study"]
+)
+def test_each_command_passes_its_address_on(command, tmp_path):
+    files = [str(tmp_path / f"{seed}.pt") for seed in range(3)]
+    for seed, file in enumerate(files):
+        torch.save({k: v + seed for k, v in kills.objective().model.state_dict().items()}, file)
+    checkpoints = files[: {"line": 2, "compare": 2, "trajectory": 3}.get(command, 1)]
+    what = ["shortcuts"] if command == "study" else ["benchmarks.kills:objective", *checkpoints]
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        options = ["--ray", address, "--out", str(tmp_path / "out.nc")]
+        result = CliRunner().invoke(app, [command, *what, *options])
+    assert result.exit_code and f"No Ray cluster at {address}" in " ".join(result.stderr.split())
 
 
 def test_a_bad_address_is_refused(mlp, tmp_path):
