@@ -12,8 +12,9 @@ from benchmarks.peers.eigenvalues import EIGENTHINGS, GRAPH, PRODUCT
 from benchmarks.peers.timing import Entry, Row, Worker, timed
 from benchmarks.peers.workloads import Workload
 
-PROBES, STEPS, PRODUCTS = 2, 13, 25
+PROBES, STEPS, PRODUCTS = 2, 13, 24
 _BLOCK = 6
+_NOISE = 1.1  # Errors this close cannot be told apart over the seeds, so the peer gets the tie.
 
 
 def run_ours(workload, name, options):
@@ -89,10 +90,11 @@ def run_trace(workload, reference):
         if method == "Hutchinson":  # Its variance is known: 2‖A‖² off the diagonal, per probe.
             variance = 2 * matrix.values.var() * matrix.size / matrix.values.sum() ** 2
             needed[peer, method] = int(np.ceil(float(variance) / ours**2))
-        else:  # The error falls at least as fast as the root of the products.
+        else:
             step = 2 if method == "XTrace" else 3
-            products = 24 * (matrix.error(estimator, 24) / ours) ** 2
-            needed[peer, method] = step * max(round(products / step), 2)
+            counts = range(2 * step, 4 * PRODUCTS, step)
+            enough = (count for count in counts if matrix.error(estimator, count) <= _NOISE * ours)
+            needed[peer, method] = next(enough, counts[-1])
     cost = {peer: _seconds_per_probe(peer, workload) for peer in {peer for peer, _ in needed}}
     peer, method = best = min(needed, key=lambda each: needed[each] * cost[each[0]])
     size = operators.tuned(peer, workload)[0]

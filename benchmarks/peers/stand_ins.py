@@ -16,7 +16,7 @@ from basinscope.linalg.hutchinson import xtrace
 TOL = 1e-3
 _SIZE = 2**13
 _SEEDS = 3
-_TRACE_SEEDS = 40
+_TRACE_SEEDS = 100
 
 
 def spectrum(reference):
