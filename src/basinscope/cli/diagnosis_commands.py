@@ -11,7 +11,7 @@ from basinscope.cli.options import Source, takes_source
 
 
 def demo(out: options.Folder = Path("basinscope-demo"), as_json: options.Json = False) -> None:
-    """Train a small network with SGD and with Adam, measure both and write a report."""
+    """Train a small net with SGD and with Adam, and report on both."""
     outputs.require_writable(out, folder=True)
     from basinscope.diagnosis.demonstration import demonstrate
 
@@ -41,7 +41,7 @@ def inspect(
     ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> str:
-    """One point: minimum or saddle, sharpness, the largest stable learning rate, the surface."""
+    """One point: minimum or saddle, sharpness, learning rate, surface."""
     clock = options.Clock(budget)
     outputs.require_writable(out, folder=True)
     specs.require_files([checkpoint])
@@ -79,7 +79,7 @@ def compare(
     ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> str:
-    """Two or more checkpoints: same basin or not, and whether averaging is safe."""
+    """Two or more checkpoints: one basin, and safe to average?"""
     clock = options.Clock(budget)
     outputs.require_writable(out, folder=True)
     specs.require_files(checkpoints)

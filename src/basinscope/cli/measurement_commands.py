@@ -54,7 +54,7 @@ def line(
     ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> str:
-    """The loss on the straight line between two checkpoints, and the barrier."""
+    """The loss and the barrier on the line between two checkpoints."""
     span, points = _axis(x, (0, 1), points)
     result = bs.line(
         *_prepare(source, out, start, end),

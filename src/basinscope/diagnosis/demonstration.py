@@ -52,7 +52,7 @@ def demonstrate(out: Path) -> xr.DataTree:
         start,
         sgd,
         adam,
-        points=41,
+        points=PLANE_POINTS,
         tolerance=TOLERANCE,
     )
     summary, closer = (json.loads(tree.attrs["summary"]) for tree in (compared, inspected))
