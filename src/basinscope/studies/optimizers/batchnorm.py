@@ -1,5 +1,7 @@
 """Claim 6: what changes without batch norm?"""
 
+from dataclasses import replace
+
 import xarray as xr
 
 from basinscope.reporting import style
@@ -14,9 +16,14 @@ from basinscope.studies.runs import Run, Store
 
 
 def _comparisons(settings: Settings) -> dict[str, Comparison]:
+    present, absent = (with_batchnorm(settings.nin, each) for each in (True, False))
+    epochs = settings.epochs_without_batchnorm or absent.task.epochs
+    families = {
+        "with": present,
+        "without": replace(absent, task=replace(absent.task, epochs=epochs)),
+    }
     return {
-        name: Comparison(with_batchnorm(settings.nin, present), settings, settings.contrasted)
-        for name, present in (("with", True), ("without", False))
+        name: Comparison(each, settings, settings.contrasted) for name, each in families.items()
     }
 
 

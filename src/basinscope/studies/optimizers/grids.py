@@ -42,7 +42,7 @@ class Grid:
 
 
 def stacked(results: Mapping[str, xr.Dataset], dim: str) -> xr.Dataset:
-    return xr.concat(list(results.values()), dim).assign_coords({dim: list(results)})
+    return xr.concat(list(results.values()), dim, join="outer").assign_coords({dim: list(results)})
 
 
 def table(

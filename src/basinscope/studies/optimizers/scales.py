@@ -36,7 +36,7 @@ _PROBE_RATES = {
 
 def _cpu() -> Settings:
     """Few examples and no dropout, so that narrow nets can fit their data in minutes."""
-    images = Data("cifar10", 2048, 2048, 2048, size=16)
+    images = Data("cifar10", 1024, 2048, 2048, size=16)
     rates: Rates = {
         "sgd": (0.05, 0.1, 0.2),
         "momentum": (0.005, 0.01, 0.02),
@@ -44,6 +44,13 @@ def _cpu() -> Settings:
         "adadelta": (0.5, 1.0, 2.0),
         "adam": (0.0005, 0.001, 0.002),
         "adagrad": (0.01, 0.02, 0.04),
+    }
+    image_rates = rates | {
+        "sgd": (0.1, 0.2, 0.4),
+        "momentum": (0.01, 0.02, 0.04),
+        "rmsprop": (0.001, 0.002, 0.004),
+        "adam": (0.001, 0.002, 0.004),
+        "adagrad": (0.02, 0.04, 0.08),
     }
     text_rates = rates | {
         "sgd": (2.0, 4.0, 8.0),
@@ -53,12 +60,12 @@ def _cpu() -> Settings:
         "adam": (0.004, 0.008, 0.016),
         "adagrad": (0.05, 0.1, 0.2),
     }
-    words = Data("ptb", 512, 512, 512, size=20, vocabulary=500)
+    words = Data("ptb", 256, 512, 512, size=20, vocabulary=500)
     letters = Data("tinyshakespeare", 256, 256, 256, size=32, vocabulary=65)
-    perceptron = Task(Net("mlp", 1 / 2), replace(images, size=8), 120, 64)
+    perceptron = Task(Net("mlp", 1 / 2), replace(images, train=2048, size=8), 120, 64)
     return Settings(
-        nin=Family(Task(Net("nin", 1 / 6), images, 150, 64), _SIX, rates, stored=_QUARTERS),
-        vgg=Family(Task(Net("vgg", 1 / 8), images, 150, 64), _FIVE, rates),
+        nin=Family(Task(Net("nin", 1 / 6), images, 100, 64), _SIX, image_rates, stored=_QUARTERS),
+        vgg=Family(Task(Net("vgg", 1 / 8), images, 60, 64), _FIVE, image_rates),
         lstm=Family(Task(Net("lstm", 0.48, depth=1), words, 240, 16, clip=1.0), _FIVE, text_rates),
         regression=Family(
             Task(Net("mlp", 1 / 4), Data("friedman", 1024, 1024, 1024), 150, 64), _THREE, rates
@@ -89,6 +96,8 @@ def _cpu() -> Settings:
             Task(Net("resnet", 1 / 2, 8), Data("cifar10", 8192, 2048, 2048, 16), 8, 64, 0.5),
             grid=(0.003, 0.01, 0.03, 0.1, 0.3, 1.0),
         ),
+        epochs_without_batchnorm=240,
+        measuring=Measuring(profile_points=31, picture_points=13, products=60),
     )
 
 
@@ -173,6 +182,7 @@ def _smoke() -> Settings:
         generalisation=Generalisation(perceptron, 96, large_batch_epochs=8, memorising_epochs=4),
         advice=Advice(Task(Net("resnet", 1 / 2, 8), images, 2, 48), grid=(0.03, 0.3), examples=48),
         seeds=2,
+        epochs_without_batchnorm=6,
         tableaus=("heun",),
         bad_starts=((-1.0, 1.0),),
         measuring=Measuring(5, 5, 3, examples=48, curvature_examples=48, products=6),

@@ -140,6 +140,8 @@ class Settings:
     seeds: Count = 3
     contrasted: tuple[Base, ...] = ("sgd", "adam")
     """The optimizers of claim 6, and of the control that changes only the batch order."""
+    epochs_without_batchnorm: Count | None = None
+    """For claim 6, if the net needs longer than `nin`'s epochs to converge without batch norm."""
     tableaus: tuple[Literal["midpoint", "heun", "ralston"], ...] = ("midpoint", "heun", "ralston")
     bad_starts: tuple[tuple[float, Positive], ...] = ((-10.0, 0.01), (-1.0, 1.0))
     """The mean and standard deviation of the initial weights in claim 7."""
