@@ -56,6 +56,15 @@ def test_accuracy_rule(train, test, verdict):
     assert minima.accuracy_claim("", ends, Rules()).verdict == verdict
 
 
+def test_a_tie_in_training_accuracy_counts_against_the_claim_despite_rounding():
+    error = by_optimizer(0, 0, 0) * 0 + 0.03
+    error.loc[{"optimizer": "sgd"}] += np.array([1e-9, 0, -2e-9])
+    claim = minima.accuracy_claim(
+        "", xr.Dataset({"train_error": error, "test_error": error}), Rules()
+    )
+    assert (claim.checks[0].verdict, str(claim.checks[0].estimate)) == ("contradicted", "0")
+
+
 def test_width_rule():
     assert minima.width_claim("", by_optimizer(1, 2, 4)).verdict == "reproduced"
     assert minima.width_claim("", by_optimizer(4, 2, 1)).verdict == "contradicted"

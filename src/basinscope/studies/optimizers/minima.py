@@ -81,7 +81,8 @@ def accuracy_claim(net: str, ends: xr.Dataset, rules: Rules) -> Claim:
     checks = [
         below(
             f"{net}: SGD's training accuracy less the lowest of the others",
-            over_seeds(accuracy.sel(optimizer="sgd") - others),
+            # Equal counts, summed over batches, differ by rounding; that must stay a tie.
+            over_seeds((accuracy.sel(optimizer="sgd") - others).round(7) + 0),
             0,
         ),
         alike_check(
