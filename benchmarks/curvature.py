@@ -2,7 +2,6 @@
 
     python benchmarks/curvature.py density runs/sgd.pt      after examples/cifar_resnet.py
     python benchmarks/curvature.py eigenvalues runs/sgd.pt
-    python benchmarks/curvature.py monitor
     python benchmarks/curvature.py language
 
 Each is one process, so that its peak resident memory is that of the whole job.
@@ -51,27 +50,6 @@ def eigenvalues(options):
     }
 
 
-def monitor(options):
-    """Train ResNet-20 under a Monitor at its defaults, and split the time between the two."""
-    torch.manual_seed(0)
-    inputs, labels = CIFAR["images"]("train", 10_000)
-    model = bs.models.resnet()
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
-    objective = bs.Objective(model, cross_entropy, (inputs, labels))
-    training, began = 0.0, time.process_time()
-    with tempfile.TemporaryDirectory() as out, bs.Monitor(objective, optimizer, out=out) as watch:
-        for _ in range(options.training_steps):
-            step_began = time.process_time()
-            batch = torch.randint(len(inputs), (128,))
-            optimizer.zero_grad()
-            cross_entropy(model(inputs[batch]), labels[batch]).backward()
-            optimizer.step()
-            training += time.process_time() - step_began
-            watch.step()
-    added = (time.process_time() - began) / training - 1
-    return {"training_seconds": training, "added": added, **summary(watch.result)}
-
-
 def language(options):
     letters = bs.datasets.vocabulary("tinyshakespeare")
     windows = bs.datasets.load("tinyshakespeare", examples=200)[0]
@@ -83,7 +61,7 @@ def language(options):
 
 
 def main():
-    jobs = {job.__name__: job for job in (density, eigenvalues, monitor, language)}
+    jobs = {job.__name__: job for job in (density, eigenvalues, language)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -92,7 +70,6 @@ def main():
     parser.add_argument("--images", type=int, default=1000)
     parser.add_argument("--probes", type=int, default=1)
     parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--training-steps", type=int, default=2000)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--max-products", type=int, help="for language")
     parser.add_argument("--out", help="where to save the density")

@@ -4,6 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD, Adam
 
@@ -118,10 +119,19 @@ def test_by_default_it_takes_a_twentieth_of_the_time(monkeypatch):
     monkeypatch.setattr(monitoring, "eigenpairs", slow)
     monkeypatch.setattr(monitoring.time, "perf_counter", lambda: now[0])
     _, monitor = monitored(0)
-    for _ in range(30):
+    for _ in range(40):
         now[0] += 2
         monitor.step()
-    assert monitor.result.step.values.tolist() == [0, 10, 20, 30]
+    assert monitor.result.step.values.tolist() == [0, 20, 30, 40]
+
+
+def test_wide_activations_get_fewer_examples():
+    def examples(model, *shape):
+        data = torch.randn(300, *shape), torch.zeros(300, dtype=torch.long)
+        return monitoring._affordable_examples(bs.Objective(model, F.cross_entropy, data))
+
+    assert examples(bs.models.resnet(8), 3, 32, 32) == 64
+    assert examples(nn.Linear(64, 10), 64) == 4096
 
 
 def test_an_earlier_run_is_kept_continued_or_replaced(tmp_path):

@@ -17,12 +17,12 @@ from basinscope.core.checks import whole_number
 from basinscope.core.objective import Objective
 from basinscope.core.results import labelled
 from basinscope.core.weights import Point
-from basinscope.curvature.extremes import eigenpairs
+from basinscope.curvature.extremes import COSTLY_BYTES, eigenpairs
 from basinscope.curvature.operators import Curvature, Method, hessian
 from basinscope.curvature.preconditioners import Preconditioner
 from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
 from basinscope.integrations.monitor_files import MonitorFiles
-from basinscope.linalg.lanczos import Goal
+from basinscope.linalg.lanczos import Goal, Haste
 from basinscope.linalg.symmetric import NotFiniteError, norm
 
 Record = dict[str, float]
@@ -171,7 +171,8 @@ class Monitor:
             self._operator.release()
         self._log(record)
         ended = time.perf_counter()
-        self._next_time = ended + (ended - began) / _SHARE_OF_TIME
+        # The first wait also pays for the record at `close`.
+        self._next_time = ended + (1 + first) * (ended - began) / _SHARE_OF_TIME
         return record
 
     def _measure(self, point: Point, record: Record, first: bool) -> None:
@@ -197,7 +198,12 @@ class Monitor:
     def _measure_sharpness(self, operator: Curvature, record: Record) -> None:
         seed = self.objective.seed + self.steps
         pairs = eigenpairs(
-            operator, self._goal, start=self._vector, max_products=self._max_products, seed=seed
+            operator,
+            self._goal,
+            start=self._vector,
+            max_products=self._max_products,
+            seed=seed,
+            haste=Haste() if operator.graph_bytes >= COSTLY_BYTES else None,
         )
         self._vector = pairs.vectors.cpu()
         record["sharpness"], record["sharpness_error"] = pairs.values[0], pairs.errors[0]
@@ -214,8 +220,10 @@ class Monitor:
 
 
 def _affordable_examples(objective: Objective) -> int:
-    """A power of two that falls as the model grows: 256 for ResNet-20."""
-    return 2 ** min(max(int(math.log2(1e8 / objective.layout.size)), 6), 12)
+    """A power of two that falls as the weights or the activations grow: 64 for ResNet-20."""
+    widest = objective.evaluator().widest_bytes / objective.examples
+    affordable = min(1e8 / objective.layout.size, 6e6 / widest)
+    return 2 ** min(max(int(math.log2(affordable)), 6), 12)
 
 
 def _summary_writer(target: Any) -> Any:
