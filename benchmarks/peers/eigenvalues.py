@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.linalg import eigh_tridiagonal
+from scipy.linalg import eigh
 
 import basinscope as bs
 from benchmarks.peers import operators, stand_ins
@@ -20,6 +20,7 @@ EIGENTHINGS = "hessian-eigenthings"
 PRODUCT, GRAPH = 6, 3
 _LANGUAGE_MEMORY = 6 * 2**30  # By default the vectors of so large a model leave no room for graphs.
 _REFERENCE_RESIDUAL = 3e-3  # The error goes as its square.
+_MOST_STEPS = 50
 
 
 def run_ours(workload, k, seed):
@@ -30,27 +31,39 @@ def run_ours(workload, k, seed):
     return timed(lambda: bs.eigenvalues(workload.objective(seed=seed), k=k, tol=TOL, memory=memory))
 
 
+def _dot(first, second):
+    pairs = zip(first.split(2**20), second.split(2**20), strict=True)
+    return sum(float(a.double() @ b.double()) for a, b in pairs)
+
+
 class _Watched:
-    """Times the steps of the peer's Lanczos run, and ends it once it can serve as the reference."""
+    """Times the steps of the peer's Lanczos run, and ends it once it can serve as the reference.
+
+    The peer's float32 sums over long vectors drift, so its basis is not taken to be orthonormal:
+    the eigenvalues are those of Rayleigh-Ritz on that basis, in float64.
+    """
 
     def __init__(self, operator, k):
         self.operator, self.k = operator, k
         self.dtype, self.device = operator.dtype, operator.device
-        self.diagonal, self.beside, self.seconds, self.by_step = [], [], [], []
+        self.basis, self.seconds, self.by_step = [], [], []
+        self.gram, self.projected = np.zeros((2, _MOST_STEPS, _MOST_STEPS))
         self.clock = time.perf_counter()
 
     def matvec(self, vector):
         product = self.operator.matvec(vector)
         self.seconds.append(time.perf_counter() - self.clock)
-        pairs = list(zip(vector.split(2**20), product.split(2**20), strict=True))
-        self.diagonal.append(sum(float(v.double() @ p.double()) for v, p in pairs))
-        nodes, vectors = eigh_tridiagonal(self.diagonal, self.beside)
-        square = sum(float(p.double().square().sum()) for _, p in pairs) - self.diagonal[-1] ** 2
-        self.beside.append((square - sum(beta**2 for beta in self.beside[-1:])) ** 0.5)
+        self.basis.append(vector)
+        steps = len(self.basis)
+        gram, projected = self.gram[:steps, :steps], self.projected[:steps, :steps]
+        gram[-1] = gram[:, -1] = [_dot(each, vector) for each in self.basis]
+        projected[-1] = projected[:, -1] = [_dot(each, product) for each in self.basis]
+        nodes, vectors = eigh(projected, gram)
+        outside = _dot(product, product) - projected[-1] @ np.linalg.solve(gram, projected[-1])
         self.by_step.append(nodes[::-1].tolist())
-        self.weights = vectors[0, ::-1] ** 2
-        self.residuals = self.beside[-1] * np.abs(vectors[-1] / nodes)[::-1]
-        if len(nodes) >= self.k and self.residuals[: self.k].max() < _REFERENCE_RESIDUAL:
+        self.weights = (gram[0] @ vectors)[::-1] ** 2 / gram[0, 0]
+        self.residuals = outside**0.5 * np.abs(vectors[-1] / nodes)[::-1]
+        if steps >= self.k and self.residuals[: self.k].max() < _REFERENCE_RESIDUAL:
             raise StopIteration
         self.clock = time.perf_counter()
         return product
@@ -67,7 +80,7 @@ def run_eigenthings(workload, k):
     def iterate():
         watched = _Watched(operator, k)
         with suppress(StopIteration):
-            lanczos_tridiagonal(watched, start, 50)
+            lanczos_tridiagonal(watched, start, _MOST_STEPS)
         return {
             "nodes": watched.by_step[-1],
             "weights": watched.weights.tolist(),
@@ -76,6 +89,7 @@ def run_eigenthings(workload, k):
             "batch_size": size,
             "seconds": watched.seconds,
             "by_step": watched.by_step,
+            "drift": float(np.abs(watched.gram.diagonal()[: len(watched.basis)] - 1).max()),
         }
 
     return timed(iterate)
@@ -87,6 +101,7 @@ def _at_fewest_steps(run, k, target):
     steps, total = next(m for m, error in errors.items() if error <= TOL), len(reference["nodes"])
     residual = max(reference["residuals"][:k])
     note = f"{steps} products; the reference took {total}, to a relative residual of {residual:.0e}"
+    note += f"; its basis vectors' squared lengths are off by up to {reference['drift']:.0e}"
     entry = Entry(operators.named(EIGENTHINGS, reference["batch_size"]), note, target)
     for half in np.array_split(reference["seconds"][:steps], min(steps, 2)):
         entry.add(replace(run, seconds=float(half.mean())), scale=steps, error=errors[steps])
