@@ -1,4 +1,4 @@
-"""How much memory is free, so that work can be sized to it, and how freed memory is reused."""
+"""How much memory is free, so that work can be sized to it."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -20,12 +20,3 @@ def available_bytes(device: torch.device | str) -> int:
         limit = int((_CGROUP / "memory.max").read_text())
         free = min(free, max(limit - psutil.Process().memory_info().rss, 0))
     return free
-
-
-def reuse_freed_memory() -> None:
-    """Spare each batch the page faults of getting its activations back from the system.
-
-    glibc keeps free memory up to twice the largest block that was freed, counting those under
-    32 MiB (see `M_MMAP_THRESHOLD` in mallopt(3)). This block is never touched, so it is free.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")

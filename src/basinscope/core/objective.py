@@ -25,12 +25,12 @@ from basinscope.core.fingerprints import fingerprint
 from basinscope.core.freezing import Sources, freeze
 from basinscope.core.local import Local
 from basinscope.core.measurement import Measurement, named_scalars
-from basinscope.core.memory import reuse_freed_memory
 from basinscope.core.replica import Replica
 from basinscope.core.results import labelled
 from basinscope.core.task import Forward, Scorer, Task
 from basinscope.core.weights import Layout, Point, Slots, Weights, weights_name
 from basinscope.errors import BasinscopeError, brief
+from basinscope.heap import reuse_freed_memory
 
 HELD_OUT = "held_out_"
 _RESERVED = {"loss", "loss_se", "alpha", "beta", "x", "y", "t", "distance", "anchor", "evaluated"}

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from basinscope.errors import BasinscopeError
+from basinscope.heap import reuse_freed_memory
 from basinscope.optim import refusals
 from basinscope.optim.control import STATE_KEY, StepSizeControl, rates_scaled
 from basinscope.optim.gradients import Gradient, assign, gradient_of, norm
@@ -93,6 +94,7 @@ class RungeKutta(Optimizer):
         self._start()
 
     def _start(self) -> None:
+        reuse_freed_memory()  # Or the heap shrinks between stages, which costs a tenth on a CPU.
         # Optimizer.__init__ would replace the base's groups and state.
         self.stage = 0
         self._owners: list[nn.Module] | None = None
