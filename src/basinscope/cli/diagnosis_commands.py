@@ -41,7 +41,7 @@ def inspect(
     ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> str:
-    """One point: minimum or saddle, sharpness, learning rate, surface."""
+    """One point: is it a minimum, how sharp, which learning rate?"""
     clock = options.Clock(budget)
     outputs.require_writable(out, folder=True)
     specs.require_files([checkpoint])

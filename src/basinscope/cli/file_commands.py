@@ -23,7 +23,7 @@ def merge(
     repair: Annotated[bool, typer.Option(help="Repair the activations' statistics.")] = True,
     as_json: options.Json = False,
 ) -> str:
-    """Align, average and repair checkpoints, and compare the losses."""
+    """Align, average and repair checkpoints into one."""
     from basinscope.diagnosis.trees import scalars_of
     from basinscope.findings.overview import findings_of
     from basinscope.formats.checkpoints import require_checkpoint_name, save_weights
