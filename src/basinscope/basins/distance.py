@@ -39,9 +39,11 @@ def functional_distance(objective: Objective, a: Weights, b: Weights) -> xr.Data
     sums = torch.zeros(3, 0, dtype=torch.float64, device="cpu")
     with torch.no_grad(), first.running(), second.running():
         for piece in track(pieces, "Functional distance"):
-            outputs = first.forward(piece.batch), second.forward(piece.batch)
+            found = _differences(
+                loss, first.forward(piece.batch), second.forward(piece.batch), count(piece.batch)
+            )
             # At once, for the reason that `evaluator.joined` gives.
-            sums = torch.cat([sums, _differences(loss, *outputs, count(piece.batch)).cpu()], dim=1)
+            sums = torch.cat([sums, found.cpu()], dim=1)
     squares, differing, counted = sums.numpy()
     mean_square, error = _mean(squares, counted)
     distance = np.sqrt(mean_square)

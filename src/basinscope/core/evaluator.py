@@ -43,15 +43,11 @@ def joined(outputs: Iterable[list[Tensor]]) -> list[Tensor]:
 
 
 def _with_batches(total: list[Tensor], more: list[list[Tensor]], device: Any) -> list[Tensor]:
-    values, tallies, *metrics = zip(*more, strict=True)
-    each = [torch.stack([value.to(device) for value in metric]) for metric in metrics]
-    if not total:
-        return [torch.cat(values), torch.stack(tallies).sum(0), *each]
-    return [
-        torch.cat([total[0], *values]),
-        torch.stack([total[1], *tallies]).sum(0),
-        *map(torch.cat, zip(total[2:], each, strict=True)),
-    ]
+    parts = [total] if total else []
+    for losses, tally, *scores in more:
+        parts.append([losses, tally, *(score.to(device)[None] for score in scores)])
+    values, tallies, *metrics = zip(*parts, strict=True)
+    return [torch.cat(values), torch.stack(tallies).sum(0), *map(torch.cat, metrics)]
 
 
 class Evaluator:

@@ -77,9 +77,13 @@ def eigenvalues_of(
     return layer_by_layer(operator, layers, measure, "eigenvalues", asdict(goal))
 
 
+def is_costly(operator: Curvature) -> bool:
+    return operator.graph_bytes >= COSTLY_BYTES
+
+
 def quick_eigenpairs(operator: Curvature, goal: Goal) -> Eigenpairs:
     """With fewer products if they are costly. The vectors are less exact than the values."""
-    if goal.count > operator.size or operator.graph_bytes < COSTLY_BYTES:
+    if goal.count > operator.size or not is_costly(operator):
         return eigenpairs(operator, goal)
     start, haste, spent = warm_start(operator, goal)
     pairs = eigenpairs(operator, goal, start=start, haste=haste)

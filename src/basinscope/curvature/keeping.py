@@ -20,6 +20,5 @@ def products_kept_by(keeper: Keeper) -> Iterator[None]:
         _keeper.reset(token)
 
 
-def kept(identity: list[object], multiply: Callable[[], Tensor]) -> Tensor:
-    keeper = _keeper.get()
-    return multiply() if keeper is None else keeper(identity, multiply)
+def current_keeper() -> Keeper | None:
+    return _keeper.get()

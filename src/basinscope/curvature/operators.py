@@ -18,7 +18,7 @@ from basinscope.core.objective import Objective, require_objective
 from basinscope.core.results import labelled
 from basinscope.core.weights import Layout, Point, Weights, weights_name
 from basinscope.curvature.budget import Budget
-from basinscope.curvature.keeping import kept
+from basinscope.curvature.keeping import current_keeper
 from basinscope.curvature.options import deadline_after
 from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
 from basinscope.curvature.selection import Selection, select
@@ -202,8 +202,11 @@ class Curvature:
 
     def apply(self, rows: Tensor, /) -> Tensor:
         """The products with the rows of a block: the form that `linalg` calls."""
-        identity = [self.objective.data.fingerprint, self.names, self._stride, self.rule is None]
-        products = kept([*identity, rows], lambda: self._multiply(rows)).to(self.device)
+        if (keeper := current_keeper()) is None:
+            products = self._multiply(rows)
+        else:
+            matrix = [self.objective.data.fingerprint, self.names, self._stride, self.rule is None]
+            products = keeper([*matrix, rows], lambda: self._multiply(rows)).to(self.device)
         for _ in rows:
             self._advance()
         return products

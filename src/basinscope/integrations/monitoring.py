@@ -17,7 +17,7 @@ from basinscope.core.checks import whole_number
 from basinscope.core.objective import Objective
 from basinscope.core.results import labelled
 from basinscope.core.weights import Point
-from basinscope.curvature.extremes import COSTLY_BYTES, eigenpairs
+from basinscope.curvature.extremes import eigenpairs, is_costly
 from basinscope.curvature.operators import Curvature, Method, hessian
 from basinscope.curvature.preconditioners import Preconditioner
 from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
@@ -203,7 +203,7 @@ class Monitor:
             start=self._vector,
             max_products=self._max_products,
             seed=seed,
-            haste=Haste() if operator.graph_bytes >= COSTLY_BYTES else None,
+            haste=Haste() if is_costly(operator) else None,
         )
         self._vector = pairs.vectors.cpu()
         record["sharpness"], record["sharpness_error"] = pairs.values[0], pairs.errors[0]

@@ -82,6 +82,7 @@ def accuracy_claim(net: str, ends: xr.Dataset, rules: Rules) -> Claim:
         below(
             f"{net}: SGD's training accuracy less the lowest of the others",
             # Equal counts, summed over batches, differ by rounding; that must stay a tie.
+            # Adding 0 keeps it from printing as -0.
             over_seeds((accuracy.sel(optimizer="sgd") - others).round(7) + 0),
             0,
         ),
