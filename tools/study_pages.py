@@ -3,7 +3,8 @@
     python tools/study_pages.py [STUDY DIR]
 
 DIR is the folder of a run. Its records are copied into docs/ first, in place of those from a
-smaller scale. A page's text between `<!-- NAME -->` and `<!-- end -->` is written from the records.
+smaller scale, and so are its searches for a rate. A page's text between `<!-- NAME -->` and
+`<!-- end -->` is written from the records.
 """
 
 import json
@@ -17,7 +18,7 @@ from pathlib import Path
 
 from basinscope.studies.claims import Claim, merged
 from basinscope.studies.planning import find_study, record_of
-from basinscope.studies.rates import AT_AN_EDGE
+from basinscope.studies.rates import AT_AN_EDGE, RateSearch
 
 DOCS = Path(__file__).parents[1] / "docs"
 _NETS = ("nin", "vgg", "lstm")
@@ -169,6 +170,19 @@ class Page:
                     shutil.rmtree(self.folder / other / "experiments" / name, ignore_errors=True)
                 shutil.copytree(record.folder, self.folder / scale / "experiments" / name)
                 print(f"Copied the record of {name}.")
+        for key in self.searches(scale):
+            if (source / "runs" / key / "result.nc").exists():
+                shutil.copytree(
+                    source / "runs" / key,
+                    self.folder / scale / "runs" / key,
+                    ignore=shutil.ignore_patterns(".*"),
+                    dirs_exist_ok=True,
+                )
+
+    def searches(self, scale):
+        """The searches for a rate that are worth keeping: those that stand in for whole runs."""
+        runs = (run for each in self.records(scale, self.folder).values() for run in each.runs)
+        return {run.key for run in runs if isinstance(run, RateSearch) and any(run.needs())}
 
 
 if __name__ == "__main__":

@@ -18,5 +18,10 @@ def test_the_committed_records_stand_in_for_their_runs(page, tmp_path):
         assert recorded and recorded == {each.name for each in (out / "experiments").iterdir()}
 
 
+def test_the_committed_searches_are_of_todays_settings(page):
+    for folder in page.folder.iterdir():
+        assert {each.name for each in folder.glob("runs/*")} <= page.searches(folder.name)
+
+
 def test_the_page_is_up_to_date(page):
     assert page.path.read_text(encoding="utf-8") == page.updated()

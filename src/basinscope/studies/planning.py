@@ -9,6 +9,7 @@ from typing import Any
 
 from basinscope.errors import BasinscopeError
 from basinscope.studies.definition import Experiment, Study
+from basinscope.studies.rates import RateSearch
 from basinscope.studies.records import Record
 from basinscope.studies.runs import Run, Store, in_order
 from basinscope.studies.settings import override, read_overrides, suggestion
@@ -130,7 +131,7 @@ def plan_study(
     steps: list[Step] = []
     for experiment in _chosen(study, experiments):
         record = record_of(experiment, settings, out)
-        absent = [run for run in record.runs if not store.has(run)]
+        absent = absent_runs(experiment, settings, store)
         recorded = bool(absent) and not experiments and record.summary() is not None
         planned = {run.key for step in steps for run in step.to_do}
         to_do = [] if recorded else [run for run in absent if run.key not in planned]
@@ -141,6 +142,14 @@ def plan_study(
 def record_of(experiment: Experiment, settings: Any, out: Path) -> Record:
     """Where an experiment's summary and plots lie, and the runs that they must be of."""
     return Record(out / "experiments" / experiment.name, in_order(experiment.runs(settings)))
+
+
+def absent_runs(experiment: Experiment, settings: Any, store: Store) -> list[Run]:
+    """What is still to compute. A stored search for a rate stands in for the runs that it tried."""
+    needed = in_order(
+        experiment.runs(settings), skip=lambda run: isinstance(run, RateSearch) and store.has(run)
+    )
+    return [run for run in needed if not store.has(run)]
 
 
 def find_study(name: str) -> Study:

@@ -16,7 +16,7 @@ from basinscope.jobs.ray_pools import Pool
 from basinscope.runtime.progress import say, track
 from basinscope.studies.definition import Experiment, Outcome, Study
 from basinscope.studies.outputs import write_experiment, write_study
-from basinscope.studies.planning import Config, Plan, plan_study, record_of
+from basinscope.studies.planning import Config, Plan, absent_runs, plan_study, record_of
 from basinscope.studies.rates import unless_at_an_edge
 from basinscope.studies.runs import NotStored, Run, Store
 
@@ -137,11 +137,10 @@ def _concluded(plan: Plan, experiment: Experiment, store: Store) -> Outcome:
 
 def _earlier(plan: Plan, experiment: Experiment) -> Outcome | None:
     """Conclude afresh from the runs, so that no verdict is stale; without them, use the record."""
-    record = record_of(experiment, plan.settings, plan.out)
-    if all(plan.store.has(run) for run in record.runs):
+    if not absent_runs(experiment, plan.settings, plan.store):
         with suppress(NotStored):
             return _concluded(plan, experiment, dataclasses.replace(plan.store, read_only=True))
-    return record.read()
+    return record_of(experiment, plan.settings, plan.out).read()
 
 
 class ReadyRuns:

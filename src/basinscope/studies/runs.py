@@ -5,7 +5,7 @@ import hashlib
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -222,13 +222,16 @@ class Store:
             write(result, folder / "result.nc")
 
 
-def in_order(runs: Iterable[Run]) -> list[Run]:
-    """The runs and all that they need, each once, and each after what it needs."""
+def in_order(runs: Iterable[Run], skip: Callable[[Run], bool] = lambda _: False) -> list[Run]:
+    """The runs and all that they need, each once, and each after what it needs.
+
+    A run to `skip` is left out, and so is what it alone needs.
+    """
     ordered: dict[str, Run] = {}
 
     def visit(run: Run) -> None:
         key = run.key
-        if key not in ordered:
+        if key not in ordered and not skip(run):
             for needed in run.needs():
                 visit(needed)
             ordered[key] = run

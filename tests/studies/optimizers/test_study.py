@@ -1,6 +1,7 @@
 """The whole study at the smoke scale, and the other scales as far as they can go offline."""
 
 import math
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -55,6 +56,20 @@ def test_later_claims_reuse_the_runs_of_the_first(tmp_path):
     plan = plan_study("optimizers", scale="cpu", out=tmp_path, experiments=["nin", "switching"])
     new = [run for run in plan.steps[1].to_do if isinstance(run, Training)]
     assert len(new) == 2 * 3 * 3 and all(run.parent in plan.steps[0].record.runs for run in new)
+
+
+def test_a_stored_search_spares_the_runs_that_it_tried(tmp_path):
+    def plan(folder):
+        return plan_study("optimizers", scale="smoke", out=tmp_path / folder, experiments=["lstm"])
+
+    whole = plan("whole")
+    run = trained(whole.settings.lstm, "sgd", 1)
+    search, kept = run.rate, plan("kept").store
+    shutil.copytree(whole.store.folder(search), kept.root / search.key)
+
+    assert {*whole.steps[0].to_do} - {*plan("kept").steps[0].to_do} == {search, *search.candidates}
+    assert kept.result(run).train_loss == whole.store.result(run).train_loss
+    assert not any(map(kept.has, search.candidates))
 
 
 @pytest.fixture
