@@ -96,14 +96,14 @@ def _cpu() -> Settings:
 def _long() -> Settings:
     """Enough images for narrow nets to generalise. Only NIN and VGG differ from `cpu`."""
     images = Data("cifar10", 10_000, 2000, 4000)
-    nin = Task(Net("nin", 1 / 4), images, 40, 32, cooldown=0.5)
+    nin = Task(Net("nin", 1 / 4), images, 32, 32, cooldown=0.5)
     rates = _around(sgd=0.4, rmsprop=0.002, adam=0.004)
     fitted = Convergence(absolute=0.1)
     return replace(
         _cpu(),
         nin=Family(nin, _THREE, rates, fitted, stored=_QUARTERS),
         vgg=Family(replace(nin, net=Net("vgg", 1 / 8)), _THREE, rates, fitted),
-        epochs_without_batchnorm=80,
+        epochs_without_batchnorm=64,
         measuring=Measuring(profile_points=21, picture_points=11, products=60),
     )
 
