@@ -28,6 +28,7 @@ CLAIMS = {
         "1": ("Optimizers end behind barriers", "every pair", _NETS),
         "2": ("They differ as functions", "distance 0.16", _NETS),
         "3": ("SGD fits least, and tests alike", "SGD lowest", _NETS),
+        "3s": ("With its dropout and rates", "", ("dropout",)),
         "4": ("Adam's basins are wider", "plots", _NETS),
         "5": ("A switch leads to another minimum", "always", ("switching",)),
         "6": ("Without batch norm, the start matters", "plots", ("batchnorm",)),

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from basinscope.studies.optimizers import batchnorm, minima, runge_kutta
+from basinscope.studies.optimizers import batchnorm, minima, runge_kutta, separating
 from basinscope.studies.optimizers.comparing import barrier_check, if_converged
 from basinscope.studies.optimizers.generalisation import rank_correlation
 from basinscope.studies.optimizers.settings import Rules
+from basinscope.studies.optimizers.study import SMOKE
 
 JITTER = xr.DataArray([0.99, 1.0, 1.01], dims="seed")
 ALPHA = xr.DataArray(np.linspace(0, 1, 13), {"alpha": np.linspace(0, 1, 13)})
@@ -63,6 +64,17 @@ def test_a_tie_in_training_accuracy_counts_against_the_claim_despite_rounding():
         "", xr.Dataset({"train_error": error, "test_error": error}), Rules()
     )
     assert (claim.checks[0].verdict, str(claim.checks[0].estimate)) == ("contradicted", "0")
+
+
+@pytest.mark.parametrize(
+    ("sgd", "adam", "verdict"), [(0.2, 0.1, "reproduced"), (0.1, 0.2, "contradicted")]
+)
+def test_with_dropout_sgd_must_fit_less_than_adam(sgd, adam, verdict):
+    error = by_optimizer(sgd, 0, adam).drop_sel(optimizer="rmsprop")
+    loss = error.expand_dims(epoch=[1, 2])
+    ends = xr.Dataset({"train_error": error, "train_loss": error, "test_error": 0 * error})
+    outcome = separating.conclude_dropout(SMOKE, {"ends": ends.assign(loss=loss)})
+    assert outcome.claims[0].verdict == verdict
 
 
 def test_width_rule():

@@ -11,6 +11,7 @@ from basinscope.studies.optimizers import (
     minima,
     regimes,
     runge_kutta,
+    separating,
     switching,
 )
 from basinscope.studies.optimizers.data import Data
@@ -209,6 +210,7 @@ STUDY = Study(
     {"smoke": SMOKE, "cpu": CPU, "long": LONG, "paper": PAPER},
     [
         *minima.NETS,
+        separating.DROPOUT,
         switching.EXPERIMENT,
         batchnorm.EXPERIMENT,
         batchnorm.BAD_STARTS,

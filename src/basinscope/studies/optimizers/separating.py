@@ -1,0 +1,50 @@
+"""Contradicted claims, tried again with our choices undone: is it the paper, or our set-up?"""
+
+from dataclasses import replace
+
+from basinscope.reporting import style
+from basinscope.studies import drawing
+from basinscope.studies.claims import Claim, below, over_seeds
+from basinscope.studies.definition import Outcome, Plot
+from basinscope.studies.grids import Grid, Results, experiment, tables
+from basinscope.studies.optimizers.comparing import Comparison, alike_check
+from basinscope.studies.optimizers.settings import Family, Rates, Settings
+
+_PAPERS_DROPOUT = 0.5
+_PAPERS_HIGHEST_RATES: Rates = {"sgd": (0.2,), "adam": (0.002,)}
+
+
+def _as_in_the_paper(family: Family) -> Family:
+    task = replace(family.task, net=replace(family.task.net, dropout=_PAPERS_DROPOUT))
+    return replace(family, task=task, optimizers=("sgd", "adam"), rates=_PAPERS_HIGHEST_RATES)
+
+
+def _with_dropout(settings: Settings) -> dict[str, Grid]:
+    return {"ends": Comparison(_as_in_the_paper(settings.nin), settings).each()}
+
+
+def conclude_dropout(settings: Settings, found: Results) -> Outcome:
+    ends = found["ends"]
+    lead = ends.train_error.sel(optimizer="adam") - ends.train_error.sel(optimizer="sgd")
+    checks = [
+        below("SGD's training accuracy less Adam's", over_seeds(lead), 0),
+        alike_check(
+            "Test accuracy, better optimizer less worse",
+            ends.test_error,
+            settings.rules.accuracy_alike,
+        ),
+    ]
+    statement = "With the paper's dropout and rates, SGD fits less than Adam, and tests alike."
+
+    figure, (training, errors) = style.new_figure(1, 2)
+    drawing.curves(training, ends.loss, "optimizer")
+    training.set(xlabel="epoch", ylabel="training loss, with dropout on")
+    style.legend(training)
+    drawing.dots(errors, drawing.rows_of(ends.train_error, "optimizer"), "final training error")
+    reading = "Bands span the seeds, and each dot is one. The error is measured with dropout off."
+    plot = Plot("dropout", "NIN with the paper's dropout and rates", figure, reading)
+    numbers = tables(ends, "train_loss", "train_error", "test_error")
+    return Outcome([Claim("3s", statement, checks)], [plot], found, numbers)
+
+
+DROPOUT = experiment("dropout", _with_dropout, conclude_dropout)
