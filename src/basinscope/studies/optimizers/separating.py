@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from basinscope.reporting import style
 from basinscope.studies import drawing
-from basinscope.studies.claims import Claim, below, over_seeds
+from basinscope.studies.claims import Claim
 from basinscope.studies.definition import Outcome, Plot
 from basinscope.studies.grids import Grid, Results, experiment, tables
-from basinscope.studies.optimizers.comparing import Comparison, alike_check
+from basinscope.studies.optimizers.comparing import Comparison
+from basinscope.studies.optimizers.minima import accuracy_claim
 from basinscope.studies.optimizers.settings import Family, Rates, Settings
 
 _PAPERS_DROPOUT = 0.5
@@ -25,15 +26,7 @@ def _with_dropout(settings: Settings) -> dict[str, Grid]:
 
 def conclude_dropout(settings: Settings, found: Results) -> Outcome:
     ends = found["ends"]
-    lead = ends.train_error.sel(optimizer="adam") - ends.train_error.sel(optimizer="sgd")
-    checks = [
-        below("SGD's training accuracy less Adam's", over_seeds(lead), 0),
-        alike_check(
-            "Test accuracy, better optimizer less worse",
-            ends.test_error,
-            settings.rules.accuracy_alike,
-        ),
-    ]
+    checks = accuracy_claim("With dropout", ends, settings.rules).checks
     statement = "With the paper's dropout and rates, SGD fits less than Adam, and tests alike."
 
     figure, (training, errors) = style.new_figure(1, 2)
