@@ -34,6 +34,7 @@ CLAIMS = {
         "6": ("Without batch norm, the start matters", "plots", ("batchnorm",)),
         "7": ("A bad start needs batch norm", "a plateau without", ("bad-starts",)),
         "8": ("Heun and Ralston improve on SGD", "plots", ("runge-kutta",)),
+        "8s": ("With its dropout and rate", "", ("heun-with-dropout",)),
         "a": ("A better probe helps Adam", "", ("probes",)),
         "b": ("Sharper minima generalise worse", "", ("generalisation",)),
         "c": ("Claims 1 and 2 hold on other tasks", "", ("other-tasks",)),

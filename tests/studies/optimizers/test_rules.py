@@ -77,6 +77,17 @@ def test_with_dropout_sgd_must_fit_less_than_adam(sgd, adam, verdict):
     assert outcome.claims[0].verdict == verdict
 
 
+@pytest.mark.parametrize(("ratio", "verdict"), [(0.5, "reproduced"), (2.0, "contradicted")])
+def test_with_dropout_heun_must_end_below_sgd(ratio, verdict):
+    loss = xr.DataArray([[0.4, 0.5, 0.6]], {"base": ["sgd"], "seed": [1, 2, 3]})
+    curve = loss.expand_dims(epoch=[1, 2])
+    plain = xr.Dataset({"train_loss": loss, "test_error": loss, "loss": curve})
+    found = {"plain": plain, "augmented": ratio * plain.expand_dims(tableau=["heun"])}
+    (claim,) = separating.conclude_heun(SMOKE, found).claims
+    assert (claim.id, claim.verdict) == ("8s", verdict)
+    assert claim.checks[0].estimate.value == pytest.approx(ratio)
+
+
 def test_width_rule():
     assert minima.width_claim("", by_optimizer(1, 2, 4)).verdict == "reproduced"
     assert minima.width_claim("", by_optimizer(4, 2, 1)).verdict == "contradicted"

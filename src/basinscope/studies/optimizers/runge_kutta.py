@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import xarray as xr
@@ -12,11 +13,11 @@ from basinscope.studies.claims import Check, Claim, above, below, over_seeds, ra
 from basinscope.studies.definition import Outcome, Plot
 from basinscope.studies.grids import Grid, Results, experiment, geometric_mean, stacked, table
 from basinscope.studies.optimizers.probe_sweeps import ProbeSweep
-from basinscope.studies.optimizers.settings import Rules, Settings
+from basinscope.studies.optimizers.settings import Bases, Rules, Settings
 from basinscope.studies.optimizers.tasks import Base, Method
 from basinscope.studies.optimizers.training import Training, trained
 
-_BASES = ("sgd", "adam")
+_BASES: Bases = ("sgd", "adam")
 _VARIANTS = {
     "plain": "plain",
     "gradient": "Heun, gradient probe",
@@ -25,8 +26,8 @@ _VARIANTS = {
 }
 
 
-def _grids(settings: Settings) -> dict[str, Grid]:
-    """The plain runs, and those with twice the rate for half the epochs: equal gradients."""
+def at_equal_gradients(settings: Settings, bases: Bases = _BASES) -> dict[str, Grid]:
+    """The plain runs, and those with twice the rate for half the epochs."""
     family, seeds = settings.nin, settings.seed_range
     half = replace(family.task, epochs=max(1, family.task.epochs // 2))
 
@@ -35,9 +36,9 @@ def _grids(settings: Settings) -> dict[str, Grid]:
         return Training(half, Method(base, tableau), rate, seed, rate_factor=2.0)
 
     return {
-        "plain": Grid(partial(trained, family), base=_BASES, seed=seeds),
+        "plain": Grid(partial(trained, family), base=bases, seed=seeds),
         "augmented": Grid(
-            augmented, base=_BASES, tableau=dict.fromkeys(settings.tableaus), seed=seeds
+            augmented, base=bases, tableau=dict.fromkeys(settings.tableaus), seed=seeds
         ),
     }
 
@@ -53,9 +54,9 @@ def _check(ratio: xr.DataArray, base: str, tableau: str, rules: Rules) -> Check:
 
 
 def _plot(plain: xr.Dataset, augmented: xr.Dataset) -> Plot:
-    figure, axes = style.new_figure(1, 2, sharey=True)
+    figure, (axes,) = style.new_figure(1, plain.sizes["base"], sharey=True, squeeze=False)
     spent = augmented.loss.assign_coords(epoch=2 * augmented.epoch)
-    for panel, base in zip(axes, _BASES, strict=True):
+    for panel, base in zip(axes, plain.base.values, strict=True):
         drawing.curves(panel, spent.sel(base=base), "tableau")
         alone = plain.loss.sel(base=base).median("seed")
         panel.plot(alone.epoch, alone, color=style.INK, label="plain")
@@ -71,10 +72,11 @@ def conclude(settings: Settings, found: Results) -> Outcome:
     plain, augmented = found.values()
     ratio = augmented.train_loss / plain.train_loss
     tableaus = sorted(ratio.tableau.values, key=lambda name: name != "heun")
+    cases = product(plain.base.values, tableaus)
     claim = Claim(
         "8",
         "Heun and Ralston improve on SGD, midpoint does not; plain Adam beats Adam with any.",
-        [_check(ratio, base, tableau, settings.rules) for base in _BASES for tableau in tableaus],
+        [_check(ratio, base, tableau, settings.rules) for base, tableau in cases],
     )
     numbers = {
         "train_loss_over_plain": table(ratio, ratio_over_seeds),
@@ -83,7 +85,7 @@ def conclude(settings: Settings, found: Results) -> Outcome:
     return Outcome([claim], [_plot(plain, augmented)], found, numbers)
 
 
-EXPERIMENT = experiment("runge-kutta", _grids, conclude)
+EXPERIMENT = experiment("runge-kutta", at_equal_gradients, conclude)
 
 
 def sweeps(settings: Settings) -> dict[str, Grid]:

@@ -7,6 +7,7 @@ from basinscope.studies import drawing
 from basinscope.studies.claims import Claim
 from basinscope.studies.definition import Outcome, Plot
 from basinscope.studies.grids import Grid, Results, experiment, tables
+from basinscope.studies.optimizers import runge_kutta
 from basinscope.studies.optimizers.comparing import Comparison
 from basinscope.studies.optimizers.minima import accuracy_claim
 from basinscope.studies.optimizers.settings import Family, Rates, Settings
@@ -41,3 +42,17 @@ def conclude_dropout(settings: Settings, found: Results) -> Outcome:
 
 
 DROPOUT = experiment("dropout", _with_dropout, conclude_dropout)
+
+
+def _heun_with_dropout(settings: Settings) -> dict[str, Grid]:
+    papers = replace(settings, nin=_as_in_the_paper(settings.nin), tableaus=("heun",))
+    return runge_kutta.at_equal_gradients(papers, ("sgd",))
+
+
+def conclude_heun(settings: Settings, found: Results) -> Outcome:
+    outcome = runge_kutta.conclude(settings, found)
+    statement = "With the paper's dropout and rate, Heun's method improves on SGD."
+    return replace(outcome, claims=[Claim("8s", statement, outcome.claims[0].checks)])
+
+
+HEUN = experiment("heun-with-dropout", _heun_with_dropout, conclude_heun)

@@ -215,6 +215,7 @@ STUDY = Study(
         batchnorm.EXPERIMENT,
         batchnorm.BAD_STARTS,
         runge_kutta.EXPERIMENT,
+        separating.HEUN,
         runge_kutta.PROBES,
         generalisation.EXPERIMENT,
         minima.OTHER_TASKS,
