@@ -88,6 +88,20 @@ def test_with_dropout_heun_must_end_below_sgd(ratio, verdict):
     assert claim.checks[0].estimate.value == pytest.approx(ratio)
 
 
+@pytest.mark.parametrize(
+    ("usual", "bad", "verdict"),
+    [(0.1, 0.9, "reproduced"), (0.1, 0.5, "contradicted"), (0.9, 0.9, "undecided")],
+)
+def test_at_full_width_only_the_bad_start_may_stay_on_the_plateau(usual, bad, verdict):
+    axes = {"batchnorm": ["without"], "start": ["usual", "N(-1, 1)"]}
+    error = xr.DataArray([[usual, bad]], axes) * JITTER
+    ends = xr.Dataset(dict.fromkeys(("train_error", "train_loss", "test_error"), error))
+    found = {"ends": ends.assign(loss=error.expand_dims(epoch=[1, 2]))}
+    (claim,) = separating.conclude_full_width(SMOKE, found).claims
+    assert (claim.id, claim.verdict) == ("7s", verdict)
+    assert claim.checks[0].estimate.value == pytest.approx(1 - bad)
+
+
 def test_width_rule():
     assert minima.width_claim("", by_optimizer(1, 2, 4)).verdict == "reproduced"
     assert minima.width_claim("", by_optimizer(4, 2, 1)).verdict == "contradicted"

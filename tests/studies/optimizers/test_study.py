@@ -26,7 +26,7 @@ def test_the_smoke_scale_measures_every_claim(tmp_path):
     experiments = [step.experiment for step in plan.steps if step.experiment.name != "vgg"]
     outcomes = {each.name: each.conclude(plan.settings, plan.store) for each in experiments}
     claims = {claim.id: claim for claim in merged(c for o in outcomes.values() for c in o.claims)}
-    assert list(claims) == [*"123", "3s", *"45678", "8s", *"abcdefghi"]
+    assert list(claims) == [*"123", "3s", *"4567", "7s", "8", "8s", *"abcdefghi"]
 
     # Four epochs stay in one basin, and the optimizer decides how far a switch leads.
     assert claims["1"].verdict == "contradicted"

@@ -6,7 +6,7 @@ import xarray as xr
 
 from basinscope.reporting import style
 from basinscope.studies import drawing
-from basinscope.studies.claims import Claim, above, below, over_seeds, ratio_over_seeds
+from basinscope.studies.claims import Check, Claim, above, below, over_seeds, ratio_over_seeds
 from basinscope.studies.definition import Outcome, Plot
 from basinscope.studies.grids import Grid, Results, experiment, stacked, tables
 from basinscope.studies.optimizers.comparing import Comparison, if_converged, passed, seed_to_seed
@@ -92,7 +92,9 @@ def conclude(settings: Settings, found: Results) -> Outcome:
 EXPERIMENT = experiment("batchnorm", _grids, conclude)
 
 
-def _bad_starts(settings: Settings) -> dict[str, Grid]:
+def from_each_start(
+    settings: Settings, nets: tuple[str, ...] = ("with", "without")
+) -> dict[str, Grid]:
     """Adam, whose steps stay bounded however large the gradient, at each net's usual rate."""
     starts = {"usual": None} | {"N({:g}, {:g})".format(*each): each for each in settings.bad_starts}
 
@@ -100,27 +102,29 @@ def _bad_starts(settings: Settings) -> dict[str, Grid]:
         usual = trained(with_batchnorm(settings.nin, batchnorm == "with"), "adam", seed)
         return replace(usual, weights_from=starts[start], stored=()) if starts[start] else usual
 
-    return {
-        "ends": Grid(make, batchnorm=("with", "without"), start=starts, seed=settings.seed_range)
-    }
+    return {"ends": Grid(make, batchnorm=nets, start=starts, seed=settings.seed_range)}
+
+
+def plateau_check(ends: xr.Dataset, settings: Settings) -> Check:
+    accuracy = 1 - ends.train_error.sel(batchnorm="without").drop_sel(start="usual")
+    return below(
+        "Highest training accuracy from a bad start, without batch norm",
+        over_seeds(accuracy.max("start", skipna=False)),
+        settings.rules.plateau_accuracy,
+    )
 
 
 def bad_starts_claim(ends: xr.Dataset, settings: Settings) -> Claim:
     bad, usual = ends.drop_sel(start="usual"), ends.sel(start="usual", batchnorm="with", drop=True)
     normalised, plateau = bad.sel(batchnorm="with"), settings.rules.plateau_accuracy
-    accuracy = 1 - bad.train_error
     quarter = ends.sizes["epoch"] // 4
     lag = (normalised.loss / usual.loss).isel(epoch=quarter).min("start", skipna=False)
     worse = (normalised.test_error - usual.test_error).min("start", skipna=False)
     checks = [
-        below(
-            "Highest training accuracy from a bad start, without batch norm",
-            over_seeds(accuracy.sel(batchnorm="without").max("start", skipna=False)),
-            plateau,
-        ),
+        plateau_check(ends, settings),
         above(
             "Lowest training accuracy from a bad start, with batch norm",
-            over_seeds(accuracy.sel(batchnorm="with").min("start", skipna=False)),
+            over_seeds((1 - normalised.train_error).min("start", skipna=False)),
             plateau,
         ),
         above("Its loss a quarter of the way, over the usual start's", ratio_over_seeds(lag), 1),
@@ -135,8 +139,8 @@ def bad_starts_claim(ends: xr.Dataset, settings: Settings) -> Claim:
     return Claim("7", statement, checks)
 
 
-def _bad_starts_plot(ends: xr.Dataset) -> Plot:
-    figure, axes = style.new_figure(1, 2)
+def bad_starts_plot(ends: xr.Dataset) -> Plot:
+    figure, (axes,) = style.new_figure(1, ends.sizes["batchnorm"], squeeze=False)
     named = ends.loss.assign_coords(start=[name.replace("-", "−") for name in ends.start.values])
     for panel, name in zip(axes, ends.batchnorm.values, strict=True):
         drawing.curves(panel, named.sel(batchnorm=name), "start")
@@ -150,7 +154,7 @@ def _bad_starts_plot(ends: xr.Dataset) -> Plot:
 def conclude_bad_starts(settings: Settings, found: Results) -> Outcome:
     ends = found["ends"]
     numbers = tables(ends, "train_loss", "train_error", "test_error")
-    return Outcome([bad_starts_claim(ends, settings)], [_bad_starts_plot(ends)], found, numbers)
+    return Outcome([bad_starts_claim(ends, settings)], [bad_starts_plot(ends)], found, numbers)
 
 
-BAD_STARTS = experiment("bad-starts", _bad_starts, conclude_bad_starts)
+BAD_STARTS = experiment("bad-starts", from_each_start, conclude_bad_starts)

@@ -7,7 +7,7 @@ from basinscope.studies import drawing
 from basinscope.studies.claims import Claim
 from basinscope.studies.definition import Outcome, Plot
 from basinscope.studies.grids import Grid, Results, experiment, tables
-from basinscope.studies.optimizers import runge_kutta
+from basinscope.studies.optimizers import batchnorm, runge_kutta
 from basinscope.studies.optimizers.comparing import Comparison
 from basinscope.studies.optimizers.minima import accuracy_claim
 from basinscope.studies.optimizers.settings import Family, Rates, Settings
@@ -42,6 +42,30 @@ def conclude_dropout(settings: Settings, found: Results) -> Outcome:
 
 
 DROPOUT = experiment("dropout", _with_dropout, conclude_dropout)
+
+
+def _at_full_width(settings: Settings) -> dict[str, Grid]:
+    nin = _as_in_the_paper(settings.nin)
+    task = replace(nin.task, net=replace(nin.task.net, width=settings.full_width))
+    mildest = max(settings.bad_starts)
+    papers = replace(settings, nin=replace(nin, task=task, stored=()), bad_starts=(mildest,))
+    return batchnorm.from_each_start(papers, ("without",))
+
+
+def conclude_full_width(settings: Settings, found: Results) -> Outcome:
+    ends = found["ends"]
+    # A plateau says nothing about the start if the net trains from none.
+    trains = 1 - ends.train_error.sel(start="usual") > settings.rules.plateau_accuracy
+    check = batchnorm.plateau_check(ends, settings).unless(
+        not trains.all(), "the usual start did not train either"
+    )
+    statement = "At the paper's width, a net without batch norm stays on a bad start's plateau."
+    numbers = tables(ends, "train_loss", "train_error", "test_error")
+    plots = [batchnorm.bad_starts_plot(ends)]
+    return Outcome([Claim("7s", statement, [check])], plots, found, numbers)
+
+
+FULL_WIDTH = experiment("full-width", _at_full_width, conclude_full_width)
 
 
 def _heun_with_dropout(settings: Settings) -> dict[str, Grid]:

@@ -172,6 +172,8 @@ class Settings:
     tableaus: tuple[Literal["midpoint", "heun", "ralston"], ...] = ("midpoint", "heun", "ralston")
     bad_starts: tuple[tuple[float, Positive], ...] = ((-10.0, 0.01), (-1.0, 1.0))
     """The mean and standard deviation of the initial weights in claim 7."""
+    full_width: Positive = 1.0
+    """The width of the NIN that retries claim 7."""
     regimes: Regimes = field(default_factory=Regimes)
     measuring: Measuring = field(default_factory=Measuring)
     rules: Rules = field(default_factory=Rules)

@@ -195,6 +195,7 @@ def _smoke() -> Settings:
         epochs_without_batchnorm=6,
         tableaus=("heun",),
         bad_starts=((-1.0, 1.0),),
+        full_width=1 / 16,
         regimes=Regimes(
             bases=("sgd",), tableaus=("heun",), rates={"sgd": (0.1, 1.0)}, gradients=8, seeds=2
         ),
@@ -214,6 +215,7 @@ STUDY = Study(
         switching.EXPERIMENT,
         batchnorm.EXPERIMENT,
         batchnorm.BAD_STARTS,
+        separating.FULL_WIDTH,
         runge_kutta.EXPERIMENT,
         separating.HEUN,
         runge_kutta.PROBES,
