@@ -33,7 +33,7 @@ CLAIMS = {
         "5": ("A switch leads to another minimum", "always", ("switching",)),
         "6": ("Without batch norm, the start matters", "plots", ("batchnorm",)),
         "7": ("A bad start needs batch norm", "a plateau without", ("bad-starts",)),
-        "7s": ("The plateau, at its width", "", ("full-width",)),
+        "7s": ("With its width, dropout and rate", "", ("full-width",)),
         "8": ("Heun and Ralston improve on SGD", "plots", ("runge-kutta",)),
         "8s": ("With its dropout and rate", "", ("heun-with-dropout",)),
         "a": ("A better probe helps Adam", "", ("probes",)),

@@ -14,6 +14,8 @@ from basinscope.studies.optimizers.settings import Family, Rates, Settings
 
 _PAPERS_DROPOUT = 0.5
 _PAPERS_HIGHEST_RATES: Rates = {"sgd": (0.2,), "adam": (0.002,)}
+# Of the paper's four, the best from the usual start. At its two highest the wide net dies at once.
+_PAPERS_RATE_WITHOUT_BATCHNORM: Rates = {"adam": (0.0001,)}
 
 
 def _as_in_the_paper(family: Family) -> Family:
@@ -47,8 +49,9 @@ DROPOUT = experiment("dropout", _with_dropout, conclude_dropout)
 def _at_full_width(settings: Settings) -> dict[str, Grid]:
     nin = _as_in_the_paper(settings.nin)
     task = replace(nin.task, net=replace(nin.task.net, width=settings.full_width))
+    wide = replace(nin, task=task, rates=_PAPERS_RATE_WITHOUT_BATCHNORM, stored=())
     mildest = max(settings.bad_starts)
-    papers = replace(settings, nin=replace(nin, task=task, stored=()), bad_starts=(mildest,))
+    papers = replace(settings, nin=wide, bad_starts=(mildest,))
     return batchnorm.from_each_start(papers, ("without",))
 
 
@@ -59,7 +62,7 @@ def conclude_full_width(settings: Settings, found: Results) -> Outcome:
     check = batchnorm.plateau_check(ends, settings).unless(
         not trains.all(), "the usual start did not train either"
     )
-    statement = "At the paper's width, a net without batch norm stays on a bad start's plateau."
+    statement = "At the paper's width and rate, a bad start without batch norm is a plateau."
     numbers = tables(ends, "train_loss", "train_error", "test_error")
     plots = [batchnorm.bad_starts_plot(ends)]
     return Outcome([Claim("7s", statement, [check])], plots, found, numbers)
