@@ -18,7 +18,7 @@ from pathlib import Path
 
 from basinscope.studies.claims import Claim, merged
 from basinscope.studies.planning import find_study, record_of
-from basinscope.studies.rates import AT_AN_EDGE, RateSearch
+from basinscope.studies.rates import RateSearch
 
 DOCS = Path(__file__).parents[1] / "docs"
 _NETS = ("nin", "vgg", "lstm")
@@ -115,12 +115,7 @@ class Page:
         missing = [
             each for each in self._experiments(claim.id) if each not in self.summaries[scale]
         ]
-        at_edge = all(check.reason == AT_AN_EDGE for check in claim.checks)
-        return (
-            claim.verdict
-            + " (a rate at an edge)" * at_edge
-            + (f", without {' and '.join(missing)}" if missing else "")
-        )
+        return claim.verdict + (f", without {' and '.join(missing)}" if missing else "")
 
     def section(self, name):
         lines = []
@@ -128,7 +123,7 @@ class Page:
             lines += ["", f"**Verdict at the `{scale}` scale: {self.verdict(scale, claim)}.**", ""]
             lines += ["| Check | Ours [95% interval] | Rule | Result |", "|---|---|---|---|"]
             for check in claim.checks:
-                reason = "" if check.reason in ("", AT_AN_EDGE) else f" ({check.reason})"
+                reason = f" ({check.reason})" if check.reason else ""
                 lines.append(
                     f"| {check.what} | {check.estimate} | {check.rule} | {check.verdict}{reason} |"
                 )
