@@ -96,4 +96,5 @@ nav:
       - Studies: reference/studies.md
       - glossary.md
       - citing.md
+      - changelog.md
   - development.md

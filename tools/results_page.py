@@ -19,8 +19,10 @@ def code(names):
 
 
 def meaning(variable):
-    when = [f"for `{each}`" if each in schema.KINDS else each for each in variable.when]
-    return variable.meaning + (f" (only {' and '.join(when)})" if when else "")
+    conditions = [each for each in variable.when if each != schema.RECENT]
+    when = [f"for `{each}`" if each in schema.KINDS else each for each in conditions]
+    words = variable.meaning + (f" (only {' and '.join(when)})" if when else "")
+    return f"{words} †" if schema.RECENT in variable.when else words
 
 
 def variables(declared):

@@ -1,4 +1,4 @@
-"""MkDocs hooks: the reference pages, and formulas as MathML, which needs no script or network."""
+"""MkDocs hooks: the reference, the changelog, and formulas as MathML, which needs no script."""
 
 import html
 import json
@@ -19,6 +19,8 @@ def on_files(files, config):
     for page, modules in PAGES.items():
         text = reference_page(page, modules)
         files.append(File.generated(config, f"reference/{page}.md", content=text))
+    changelog = (Path(__file__).parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
+    files.append(File.generated(config, "changelog.md", content=changelog.replace("](docs/", "](")))
     return files
 
 

@@ -219,14 +219,14 @@ def test_model_and_optimizer_can_be_copied_and_keep_nothing():
     assert [hooks(each) for each in (run, failed, dropped, Run(alarms=False))] == [0] * 4
 
 
-def test_an_int_is_a_count_of_steps_and_a_float_is_a_loss():
+def test_any_number_is_a_loss_and_steps_are_counted_by_keyword():
     monitor = Run().monitor
     for given in (3, np.int64(2), 7.0, torch.tensor([1.0, 3.0])):
         monitor.step(given)
     monitor.step(steps=4)
     loss = signals_of(monitor.close()).loss
-    assert loss.step.values.tolist() == [3, 5, 6, 7, 11]
-    np.testing.assert_equal(loss.values, [np.nan, np.nan, 7, 2, np.nan])
+    assert loss.step.values.tolist() == [1, 2, 3, 4, 8]
+    np.testing.assert_equal(loss.values, [3, 2, 7, 2, np.nan])
     with pytest.raises(bs.BasinscopeError, match="loss is a dict"):
         monitor.step({"loss": 1.0})
 

@@ -68,7 +68,7 @@ def test_lists_tables_and_optional_values(read):
         ("seeds = 1979-05-27", 'is "1979-05-27". It must be a valid integer'),
         (f"window = [1, {2**63}]", "too large"),
         ("seeds: 2", "not valid TOML.*line 1"),
-        (b"# caf\xe9", "not UTF-8"),
+        ("# Привет, мир".encode("cp1251"), "not UTF-8"),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(read, content, message):

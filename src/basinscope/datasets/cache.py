@@ -19,9 +19,9 @@ def cache_folder() -> Path:
     """`$BASINSCOPE_DATA`, or else `basinscope` in the user's cache."""
     if chosen := os.environ.get("BASINSCOPE_DATA"):
         return Path(chosen).expanduser()
-    # The first release used Linux's folder on macOS and Windows too, and what it cached stays used.
-    former = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "basinscope"
-    return former if former.is_dir() else pooch.os_cache("basinscope")
+    # Data that lies in Linux's folder is used on macOS and Windows too.
+    xdg_folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "basinscope"
+    return xdg_folder if xdg_folder.is_dir() else pooch.os_cache("basinscope")
 
 
 def cached_file(dataset: str, name: str) -> Path:

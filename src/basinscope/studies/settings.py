@@ -13,6 +13,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 from pydantic import AfterValidator, ConfigDict, TypeAdapter, ValidationError
 
 from basinscope.errors import BasinscopeError
+from basinscope.formats.text import decoded
 
 __all__ = ["Count"]
 
@@ -56,13 +57,8 @@ def read_overrides(path: Path) -> dict[str, Any]:
         raise BasinscopeError(f"Cannot read the settings in {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise BasinscopeError(f"{path} is over the limit of 1 MiB. Is it the file of settings?")
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        text = raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        # Text pasted from a web page has no-break spaces, which look like spaces in any editor.
-        return tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))
-    except UnicodeDecodeError:
-        raise BasinscopeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        return tomllib.loads(decoded(raw, path))
     except (ValueError, RecursionError) as error:  # Also for endless digits or brackets.
         raise BasinscopeError(
             f"{path} is not valid TOML: {error}. Write one `key = value` a line."

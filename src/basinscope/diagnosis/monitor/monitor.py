@@ -5,7 +5,6 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
@@ -272,7 +271,7 @@ class Monitor:
         ----------
         loss
             The loss of the batch, for the report's curve. Alarms do not need it. A tensor causes
-            no wait for its device. A Python `int` is not a loss: `step(3)` is `step(steps=3)`.
+            no wait for its device.
         steps
             How many steps were taken since the last call.
 
@@ -290,8 +289,6 @@ class Monitor:
         >>> monitor.step()["learning_rate"]
         0.1
         """
-        if isinstance(loss, Integral):
-            loss, steps = None, int(loss)
         loss = loss_tensor(loss)
         before, self.steps = self.steps, self.steps + steps
         alarms = self._watch.step(self.steps, steps, loss) if self._watch and steps > 0 else []
@@ -313,7 +310,7 @@ class Monitor:
         --------
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         >>> monitor = bs.Monitor(objective, optimizer, every=100)
-        >>> monitor.step(7)
+        >>> monitor.step(steps=7)
         >>> monitor.close().step.values.tolist()
         [0, 7]
         """

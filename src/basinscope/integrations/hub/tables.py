@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from basinscope.errors import BasinscopeError
-from basinscope.integrations.hub.text import normalised, read_text
+from basinscope.formats.text import normalised
+from basinscope.integrations.hub.text import read_text
 
 _DELIMITERS = "\t;,|"  # On a tie the earlier wins: commas are also common inside the text.
 _SAMPLE_ROWS = 100
