@@ -34,7 +34,6 @@ def two_runs():
 @pytest.fixture(autouse=True)
 def example_names(request):
     if not isinstance(request.node, pytest.DoctestItem):
-        yield
         return
     request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
     data, held_out, initial, model, other = copy.deepcopy(two_runs())
@@ -50,5 +49,3 @@ def example_names(request):
         first=copy.deepcopy(model.state_dict()),
         second=other.state_dict(),
     )
-    with seeded(0):
-        yield

@@ -54,6 +54,7 @@ def test_it_is_that_of_a_loop_over_the_examples(name):
 def test_adam_weights_it_by_its_second_moments():
     case = CASES["mlp"]()
     case.model.load_state_dict(case.moved(1, 1.0))
+    case.targets *= 0  # Random labels may leave no signal to measure.
     adam = torch.optim.Adam(case.model.parameters(), eps=1e-3)
     case.loss(case.model(case.inputs), case.targets).backward()
     adam.step()

@@ -8,7 +8,6 @@ import torch
 def device():
     if not torch.accelerator.is_available():
         pytest.skip("needs an accelerator, or `make devices`")
-    torch.manual_seed(0)
     return torch.accelerator.current_accelerator()
 
 
