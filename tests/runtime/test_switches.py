@@ -1,5 +1,7 @@
 import os
 import random
+import subprocess
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ import torch.utils.checkpoint
 
 import basinscope as bs
 from basinscope.runtime import switches
+from basinscope.slices.evaluation import strategies
 from tests.cases import CASES
 
 SWITCHES = {
@@ -116,3 +119,61 @@ def test_measurements_in_threads_agree_and_leave_no_switch_flipped():
     with ThreadPoolExecutor(3) as pool:
         assert all(torch.equal(found, expected) for found in pool.map(products, range(6)))
     assert process_state() == before
+
+
+PRECISIONS = """
+import itertools, torch
+from basinscope.runtime.switches import full_precision
+b = torch.backends
+kernels = b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn
+older = (lambda: b.cudnn.allow_tf32, lambda: b.cuda.matmul.allow_tf32,
+         torch.get_float32_matmul_precision)
+
+def read(getter):
+    try:
+        return getter()
+    except RuntimeError:
+        return "raises"
+
+def state():
+    places = (b, b.cudnn, *kernels, b.mkldnn.matmul, b.mkldnn.conv)
+    return [each.fp32_precision for each in places] + [read(getter) for getter in older]
+
+settings = [
+    "b.fp32_precision = 'ieee'; b.cuda.matmul.allow_tf32 = True",
+    "b.cudnn.allow_tf32 = False", "b.cudnn.allow_tf32 = True",
+    "b.cuda.matmul.allow_tf32 = True", "torch.set_float32_matmul_precision('medium')",
+    "torch.set_float32_matmul_precision('high')", "b.fp32_precision = 'tf32'",
+    "b.fp32_precision = 'none'", "b.cudnn.fp32_precision = 'tf32'",
+    "b.cudnn.conv.fp32_precision = 'ieee'", "b.cuda.matmul.fp32_precision = 'tf32'",
+]
+for setting in itertools.chain(*itertools.product(settings, repeat=2)):
+    exec(setting)
+    before = state()
+    with full_precision(torch.device("cuda")):
+        for getter, given in zip(older, before[-3:]):
+            assert read(getter) != "raises" or given == "raises", before
+        if before[-3] != "raises":
+            with b.cudnn.flags(enabled=False):
+                pass
+        assert {each.fp32_precision for each in kernels} <= {"ieee", "none"}, before
+    assert state() == before, (before, state())
+"""
+
+
+def test_a_model_may_read_the_older_tf32_flags_however_tf32_was_set():
+    """In a process of its own, since PyTorch cannot be put back into its first state."""
+    done = subprocess.run([sys.executable, "-c", PRECISIONS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_loss_that_vmap_loops_over_prints_nothing(capfd, monkeypatch):
+    monkeypatch.setattr(strategies, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(strategies, "GAIN", float("inf"))
+    monkeypatch.setattr(strategies, "_SMALL_BATCH_SECONDS", float("inf"))
+    case = CASES["mlp"]()
+    case.loss = torch.nn.functional.multi_margin_loss
+    with warnings.catch_warnings(action="error"):
+        surface = bs.surface(case.objective(), points=13)
+    assert "points at once" in surface.attrs["evaluator"]
+    assert capfd.readouterr().err == ""

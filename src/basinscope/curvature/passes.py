@@ -26,7 +26,7 @@ from basinscope.objective.batch_weights import WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
 from basinscope.runtime.logs import attempt, gave_up
-from basinscope.runtime.switches import ignoring_warnings
+from basinscope.runtime.switches import quiet_vmap
 from basinscope.runtime.torch_internals import is_zero_tensor
 from basinscope.weights.points import Point
 
@@ -340,7 +340,7 @@ class ProductPasses:
 
 
 def _vectorised(term: Term, directions: Parts, together: int) -> Parts:
-    with ignoring_warnings("There is a performance drop"):
+    with quiet_vmap():
         return torch.vmap(term.multiply, chunk_size=together)(dict(directions))
 
 

@@ -11,7 +11,7 @@ from basinscope.batches import nested
 from basinscope.objective.classification import CrossEntropyWatcher
 from basinscope.objective.task import Scorer, as_score
 from basinscope.runtime.logs import UNSUPPORTED, attempt
-from basinscope.runtime.switches import ignoring_warnings
+from basinscope.runtime.switches import ignoring_warnings, quiet_vmap
 
 
 class PerExample:
@@ -55,7 +55,7 @@ class PerExample:
             return function(*nested.map_tensors(lambda _: next(remaining), groups))
 
         columns = nested.tensors(groups)
-        with ignoring_warnings():
+        with ignoring_warnings(), quiet_vmap():
             if self._vectorised:
                 # Masks, `.item()` and branches on values need the loop.
                 with attempt("vectorising the loss over examples", *UNSUPPORTED):

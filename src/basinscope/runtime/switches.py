@@ -14,7 +14,7 @@ import random
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
@@ -96,14 +96,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             undo.enter_context(_lock)
         if hasattr(backends, "fp32_precision"):
-            # Once a program has used this interface, reading the older one raises.
-            kernels = {
-                "cuda": (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn),
-                "cpu": (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn),
-            }
-            for each in kernels.get(device.type, ()):
-                if each.fp32_precision not in ("none", "ieee"):
-                    undo.enter_context(_exact(each))
+            if any(each.fp32_precision not in ("none", "ieee") for each in _kernels(device.type)):
+                undo.enter_context(_exact_kernels())
         elif device.type == "cuda":
             tf32 = [(each, "allow_tf32", False) for each in (backends.cudnn, backends.cuda.matmul)]
             undo.enter_context(_replaced(tf32))
@@ -111,16 +105,48 @@ def full_precision(device: torch.device) -> Iterator[None]:
             yield
 
 
+def _kernels(device_type: str) -> tuple[Any, ...]:
+    """The kinds of kernel whose `fp32_precision` can be set."""
+    import torch
+
+    backends: Any = torch.backends
+    return {
+        "cuda": (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn),
+        "cpu": (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn),
+    }.get(device_type, ())
+
+
 @contextmanager
-def _exact(kernels: Any) -> Iterator[None]:
-    with _lock:
-        before, kernels.fp32_precision = kernels.fp32_precision, "ieee"
-        try:
-            yield
-        finally:
-            kernels.fp32_precision = "none"  # If it had inherited its value, it goes on doing so.
-            if kernels.fp32_precision != before:
-                kernels.fp32_precision = before
+def _exact_kernels() -> Iterator[None]:
+    """Set PyTorch's newer interface and its older one, which raises an error if they disagree.
+
+    Models read the older one, as `cudnn.flags` does around a CTC loss.
+    """
+    import torch
+
+    backends: Any = torch.backends
+    kernels = (*_kernels("cuda"), *_kernels("cpu"))
+    # Parents first, so that a kernel then shows its own value and not an inherited one.
+    changes = [(each, "fp32_precision", "none") for each in (backends, backends.cudnn)]
+    changes += [(each, "fp32_precision", "ieee") for each in kernels]
+    with _lock, ExitStack() as undo:
+        for each in kernels:
+            undo.callback(_inherit_unless, each, each.fp32_precision)
+        undo.enter_context(_replaced(changes))
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        allowed = True  # If reading it raises, it disagrees with the kernels, which are exact.
+        with suppress(RuntimeError):
+            allowed = backends.cudnn.allow_tf32
+        undo.callback(setattr, backends.cudnn, "allow_tf32", allowed)
+        backends.cudnn.allow_tf32 = False
+        yield
+
+
+def _inherit_unless(kernels: Any, precision: str) -> None:
+    """cuDNN starts in a state that shows "tf32" and yet inherits, which cannot be set again."""
+    if kernels.fp32_precision != precision:
+        kernels.fp32_precision = "none"
 
 
 @contextmanager
@@ -193,6 +219,17 @@ def unfused_layers(*, recurrent: bool) -> Iterator[None]:
     with _replaced((each, "enabled", False) for each in backends) as undo, _uncompiled():
         undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
+        yield
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Where `vmap` must loop over an operation, it says so at each call, at times on stderr."""
+    from basinscope.runtime.torch_internals import set_vmap_fallback_warning
+
+    with _lock, ExitStack() as undo:
+        undo.callback(set_vmap_fallback_warning, True)
+        set_vmap_fallback_warning(False)
         yield
 
 

@@ -22,6 +22,9 @@ from torch import _foreach_div_ as divide_each
 from torch import _foreach_lerp_ as lerp_each
 from torch import _foreach_norm as norm_each
 
+# A filter of warnings does not reach those that C++ prints itself.
+from torch._C._functorch import _set_vmap_fallback_warning_enabled as set_vmap_fallback_warning
+
 # The only common base of the batch norms of every dimension, lazy and synchronised ones included.
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
@@ -115,6 +118,13 @@ def _max_pool2d(input: torch.Tensor, *arguments: Any, **options: Any) -> torch.T
     return torch.ops.aten.max_pool2d_with_indices(input, *arguments, **options)[0]
 
 
+def _embedding(
+    weight: torch.Tensor, indices: torch.Tensor, padding_idx: int = -1, *_: Any, **__: Any
+) -> Any:
+    """A sparse gradient has no derivative, and one scaled by frequency is not the loss's slope."""
+    return torch.ops.aten.embedding(weight, indices, padding_idx)
+
+
 # Attributes of PyTorch that have no right second derivative, and stand-ins with the same values.
 STAND_INS = (
     (import_module("torch.utils.checkpoint"), "CheckpointFunction", _NoCheckpoint),
@@ -122,4 +132,5 @@ STAND_INS = (
     (import_module("torch.nn.utils.weight_norm"), "_weight_norm", _weight_norm),
     (torch.nn.functional, "hardsigmoid", _hardsigmoid),
     (torch, "max_pool2d", _max_pool2d),
+    (torch, "embedding", _embedding),
 )

@@ -15,7 +15,7 @@ from basinscope.objective.evaluator import Evaluator, joined
 from basinscope.objective.example_weights import close
 from basinscope.objective.landscape import HELD_OUT, Landscape
 from basinscope.objective.measurement import Array, Measurement
-from basinscope.runtime.switches import full_precision
+from basinscope.runtime.switches import full_precision, quiet_vmap
 from basinscope.slices.evaluation.programs import Program
 from basinscope.slices.subspaces import Subspace
 
@@ -129,7 +129,7 @@ class Replay:
                 columns = [t[None] for t in self._totals(self._tensor(rows[0]), self._moving)]
         else:
             padded = rows[[*range(len(rows)), *[0] * (together - len(rows))]]
-            with self._running():
+            with self._running(), quiet_vmap():
                 columns = torch.vmap(self._totals)(self._tensor(padded), self._stacked(padded))
         arrays = [column[: len(rows)].cpu().numpy() for column in columns]
         width = len(arrays) // len(self._evaluators)
