@@ -12,6 +12,7 @@ from torch import Tensor
 from basinscope.curvature.second_order.differentiable import gradient_of, pull_back, shifted
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.linalg.symmetric import norm
+from basinscope.objective.function_modes import HeldPadding
 from basinscope.runtime.torch_internals import tree_flatten, tree_unflatten
 
 Parts = Mapping[str, Tensor]
@@ -114,8 +115,8 @@ class _HessianByDifferences:
     roots: Sequence[Tensor] = ()
 
     def __init__(self, loss: Callable[[], Tensor], parameters: Parts, step: float) -> None:
-        self.loss, self.parameters, self.step = loss, parameters, step
-        value = loss()
+        self.loss, self.parameters, self.step = HeldPadding().around(loss), parameters, step
+        value = self.loss()
         self.value, self.gradient = value.detach(), _gradient(value, parameters)
 
     def multiply(self, direction: Parts) -> Parts:
@@ -129,8 +130,8 @@ class _GaussNewtonByDifferences:
     roots: Sequence[Tensor] = ()
 
     def __init__(self, split: Split, parameters: Parts, step: float) -> None:
-        self.split, self.parameters, self.step = split, parameters, step
-        self.outputs = _Outputs(split)
+        self.split, self.parameters, self.step = HeldPadding().around(split), parameters, step
+        self.outputs = _Outputs(self.split)
         self.value = self.outputs.loss
         self.outputs.require_all_through_outputs(parameters)
         self.gradient = _pull(self.outputs.values, self.outputs.slopes, parameters)
@@ -216,14 +217,14 @@ def _slope_error(summand: Summand, parameters: Parts, step: float) -> float:
 
     A layer that rounds to fewer digits ignores a small step entirely, at any multiple of it.
     """
-    term = build_term(Summand(summand.loss), parameters, step)
+    term = _HessianByDifferences(summand.loss, parameters, step)
     slope = _length(term.gradient)
     if not slope:
         return 0.0
     moved, losses = [parameters[name] for name in term.gradient], []
     for sign in (1, -1):
         with shifted(moved, list(term.gradient.values()), sign * step / slope):
-            losses.append(float(summand.loss().detach()))
+            losses.append(float(term.loss().detach()))
     noise = 10 * torch.finfo(term.value.dtype).eps * abs(losses[0]) / step
     return max(0.0, abs((losses[0] - losses[1]) / (2 * step) - slope) - noise) / slope
 

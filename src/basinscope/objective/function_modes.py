@@ -1,7 +1,8 @@
 """Changes to single PyTorch calls of a model, for the slower ways of running it."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from basinscope.batches import nested
 from basinscope.runtime.logs import is_out_of_memory
 
+T = TypeVar("T")
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 
 
@@ -32,6 +34,40 @@ class WithoutDetach(TorchFunctionMode):
         if func in (Tensor.detach, torch.detach) and args[0].grad_fn is not None:
             return args[0].clone()
         return func(*args, **(kwargs or {}))
+
+
+class HeldPadding(TorchFunctionMode):
+    """Keeps the row that an embedding looks up for `padding_idx` as it was in the first pass.
+
+    Autograd takes that row for a constant, so differences of the loss must too.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._rows: list[Tensor] = []
+        self._lookups = 0
+
+    def around(self, run_pass: Callable[[], T]) -> Callable[[], T]:
+        def held() -> T:
+            self._lookups = 0
+            with self:
+                return run_pass()
+
+        return held
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.embedding or (kwargs or {}).get("padding_idx") is None:
+            return func(*args, **(kwargs or {}))
+        row = args[1].data[kwargs["padding_idx"]]  # Written unseen, since a tied head may keep it.
+        moved = row.clone()
+        if self._lookups == len(self._rows):
+            self._rows.append(moved)
+        row.copy_(self._rows[self._lookups])
+        self._lookups += 1
+        try:
+            return func(*args, **kwargs)
+        finally:
+            row.copy_(moved)
 
 
 class MixedDevices(TorchFunctionMode):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.objective import trials
+from basinscope.objective.function_modes import HeldPadding
 from basinscope.objective.replica import Replica, RunMode
 from basinscope.objective.template import Template
 from basinscope.objective.try_out import training_classes
@@ -135,8 +136,9 @@ class _SlopeCheck:
             self._replica.load(self._point)
             trials.perturb(self._replica, _AWAY, place)
             self._place, self._gradient = place, {}
+            self._loss = HeldPadding().around(self._pass)
 
-    def _loss(self) -> Tensor:
+    def _pass(self) -> Tensor:
         replica = self._replica
         with replica.running():
             loss = replica.score(*replica.forward(self._sample))
