@@ -13,7 +13,6 @@ import shutil
 import sys
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 
 from basinscope.studies.claims import Claim, merged
@@ -22,50 +21,50 @@ from basinscope.studies.rates import RateSearch
 
 DOCS = Path(__file__).parents[1] / "docs"
 _NETS = ("nin", "vgg", "lstm")
-# Each claim in short, its source's figure, and the experiments that test it.
+# Each claim in short, and the experiments that test it.
 CLAIMS = {
     "optimizers": {
-        "1": ("Optimizers end behind barriers", "every pair", _NETS),
-        "2": ("They differ as functions", "distance 0.16", _NETS),
-        "3": ("SGD fits least, and tests alike", "SGD lowest", _NETS),
-        "3s": ("With its dropout and rates", "", ("dropout",)),
-        "4": ("Adam's basins are wider", "plots", _NETS),
-        "5": ("A switch leads to another minimum", "always", ("switching",)),
-        "6": ("Without batch norm, the start matters", "plots", ("batchnorm",)),
-        "7": ("A bad start needs batch norm", "a plateau without", ("bad-starts",)),
-        "7s": ("With its width, dropout and rate", "", ("full-width",)),
-        "8": ("Heun and Ralston improve on SGD", "plots", ("runge-kutta",)),
-        "8s": ("With its dropout and rate", "", ("heun-with-dropout",)),
-        "a": ("A better probe helps Adam", "", ("probes",)),
-        "b": ("Sharper minima generalise worse", "", ("generalisation",)),
-        "c": ("Claims 1 and 2 hold on other tasks", "", ("other-tasks",)),
-        "d": ("Short trials match a grid search", "", ("advice",)),
-        "e": ("The optimizer makes the barrier", "", ("end-points",)),
-        "f": ("Runge-Kutta wins at full batch", "", ("regimes",)),
-        "g": ("It wins on stiff losses", "", ("regimes",)),
-        "h": ("Control mends a rate too high", "", ("regimes",)),
-        "i": ("Control mends a rate too low", "", ("regimes",)),
+        "1": ("Optimizers end behind barriers", _NETS),
+        "2": ("They differ as functions", _NETS),
+        "3": ("SGD fits least, and tests alike", _NETS),
+        "3s": ("Claim 3 with the paper's dropout and rates", ("dropout",)),
+        "4": ("Adam's basins are wider", _NETS),
+        "5": ("A switch leads to another minimum", ("switching",)),
+        "6": ("Without batch norm, the start matters", ("batchnorm",)),
+        "7": ("A bad start needs batch norm", ("bad-starts",)),
+        "7s": ("Claim 7 with the paper's width, dropout and rate", ("full-width",)),
+        "8": ("Heun and Ralston improve on SGD", ("runge-kutta",)),
+        "8s": ("Claim 8 with the paper's dropout and rate", ("heun-with-dropout",)),
+        "a": ("A better probe helps Adam", ("probes",)),
+        "b": ("Sharper minima generalise worse", ("generalisation",)),
+        "c": ("Claims 1 and 2 hold on other tasks", ("other-tasks",)),
+        "d": ("Short trials match a grid search", ("advice",)),
+        "e": ("The optimizer makes the barrier", ("end-points",)),
+        "f": ("Runge-Kutta wins at full batch", ("regimes",)),
+        "g": ("Runge-Kutta wins on stiff losses", ("regimes",)),
+        "h": ("Step-size control mends a rate too high", ("regimes",)),
+        "i": ("Step-size control mends a rate too low", ("regimes",)),
     },
     "shortcuts": {
-        "1": ("Depth leaves the condition number alone", "constant", ("conditioning",)),
-        "2": ("2-shortcuts keep a lower condition number and index", "both lower", ("dynamics",)),
-        "2s": ("The index, counted by sign alone", "", ("signs",)),
-        "3": ("They train at any depth, at higher rates", "higher", ("trainability",)),
-        "3s": ("The rates, with ReLU in the same places", "", ("same-units",)),
-        "4": ("3-shortcuts stall, and 1-shortcuts are plain", "no progress", ("lengths",)),
-        "4s": ("The stall, from nearer to zero", "", ("nearer",)),
-        "5": ("The learned weights shrink with depth", "falling", ("norms",)),
-        "a": ("Any activation learns in any position", "", ("activations",)),
-        "b": ("tanh and the identity part after leaving zero", "", ("tanh",)),
-        "c": ("It survives convolution and pooling", "", ("pooling",)),
-        "d": ("Lower training error brings lower test error", "", ("generalisation",)),
-        "e": ("Escape takes ε^−(n−2) steps", "", ("escape",)),
+        "1": ("Depth leaves the condition number alone", ("conditioning",)),
+        "2": ("2-shortcuts keep a lower condition number and index", ("dynamics",)),
+        "2s": ("Claim 2 with the index counted by sign", ("signs",)),
+        "3": ("They train at any depth, at higher rates", ("trainability",)),
+        "3s": ("Claim 3 with ReLU in the same places", ("same-units",)),
+        "4": ("3-shortcuts stall, and 1-shortcuts are plain", ("lengths",)),
+        "4s": ("Claim 4 from nearer to zero", ("nearer",)),
+        "5": ("The learned weights shrink with depth", ("norms",)),
+        "a": ("Any activation learns in any position", ("activations",)),
+        "b": ("tanh and the identity part after leaving zero", ("tanh",)),
+        "c": ("Claim 1 survives convolution and pooling", ("pooling",)),
+        "d": ("Lower training error brings lower test error", ("generalisation",)),
+        "e": ("Escape takes ε^−(n−2) steps", ("escape",)),
     },
     "replications": {
-        "edge": ("Sharpness stays just above 2/η", "just above 1", ("edge",)),
-        "rebasin": ("Five networks merge into a better one", "0.0727", ("rebasin",)),
-        "repair": ("Repair restores the accuracy half way", "0.95", ("repair",)),
-        "outliers": ("One outlier for each class", "about 1", ("outliers",)),
+        "edge": ("Sharpness stays just above 2/η", ("edge",)),
+        "rebasin": ("Five networks merge into a better one", ("rebasin",)),
+        "repair": ("Repair restores the accuracy half way", ("repair",)),
+        "outliers": ("One outlier for each class", ("outliers",)),
     },
 }
 
@@ -101,34 +100,35 @@ class Page:
         }
 
     def _experiments(self, name):
-        return CLAIMS[self.study][name][2]
+        return CLAIMS[self.study][name][1]
 
-    def claims(self, name):
-        """The claim at each scale at which it was measured."""
+    def claim(self, name):
+        """The largest scale at which the claim was measured, and the claim there."""
         for scale, summaries in self.summaries.items():
             found = filter(None, map(summaries.get, self._experiments(name)))
             entries = [entry for each in found for entry in each["claims"] if entry["id"] == name]
             for claim in merged(map(Claim.from_summary, entries)):
-                yield scale, claim
+                return scale, claim
+        return None, None
 
-    def verdict(self, scale, claim):
-        missing = [
-            each for each in self._experiments(claim.id) if each not in self.summaries[scale]
-        ]
-        return claim.verdict + (f", without {' and '.join(missing)}" if missing else "")
+    def verdict(self, name):
+        scale, claim = self.claim(name)
+        if claim is None:
+            return "not measured"
+        run = [each for each in self._experiments(name) if each in self.summaries[scale]]
+        if len(run) < len(self._experiments(name)):
+            return f"{claim.verdict} for {' and '.join(run).upper()} (`{scale}`)"
+        return f"{claim.verdict} (`{scale}`)"
 
     def section(self, name):
-        lines = []
-        for scale, claim in self.claims(name):
-            lines += ["", f"**Verdict at the `{scale}` scale: {self.verdict(scale, claim)}.**", ""]
-            lines += ["| Check | Ours [95% interval] | Rule | Result |", "|---|---|---|---|"]
-            for check in claim.checks:
-                reason = f" ({check.reason})" if check.reason else ""
-                lines.append(
-                    f"| {check.what} | {check.estimate} | {check.rule} | {check.verdict}{reason} |"
-                )
-            lines += self._plots(name, scale)
-        return lines[1:] or ["**Not measured.**"]
+        scale, claim = self.claim(name)
+        if claim is None:
+            return ["Not measured."]
+        lines = ["| Check | Ours | Rule | Result |", "|---|---|---|---|"]
+        lines += [f"| {c.what} | {c.estimate} | {c.rule} | {c.verdict} |" for c in claim.checks]
+        if reasons := dict.fromkeys(check.reason for check in claim.checks if check.reason):
+            lines += ["", f"Undecided because {' and '.join(reasons)}."]
+        return [*lines, *self._plots(name, scale)]
 
     def _plots(self, name, scale):
         """An experiment's plots stand under the first claim that it tests."""
@@ -139,18 +139,9 @@ class Page:
                 yield from ["", f"![{plot['title']}]({path})", "", plot["reading"]]
 
     def overview(self):
-        """Ours is the first check that has the claim's verdict."""
-        lines = [
-            "| | Claim | Published | Ours [95% interval] | Scale | Verdict |",
-            "|---" * 6 + "|",
-        ]
-        for name, (short, published, _) in CLAIMS[self.study].items():
-            ours = "| | not measured"
-            for scale, claim in islice(self.claims(name), 1):
-                check = next(each for each in claim.checks if each.verdict == claim.verdict)
-                ours = f"{check.what}: {check.estimate} | `{scale}` | {self.verdict(scale, claim)}"
-            lines.append(f"| {name} | {short} | {published} | {ours} |")
-        return lines
+        claims = CLAIMS[self.study].items()
+        rows = [f"| {name}: {short} | {self.verdict(name)} |" for name, (short, _) in claims]
+        return ["| Claim | Verdict (scale) |", "|---|---|", *rows]
 
     def updated(self):
         def fill(match):
