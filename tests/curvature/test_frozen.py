@@ -61,3 +61,31 @@ def test_the_padding_row_is_a_constant(lookup, tied, method):
     found = bs.hessian(objective, method=method).dense().double()
     model.lookup = "constant"
     torch.testing.assert_close(found, dense_hessian(model, tokens, targets), atol=1e-5, rtol=1e-4)
+
+
+def quantisation_aware(version, inputs, targets):
+    from torch.ao import quantization
+
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3))
+    model.qconfig = quantization.get_default_qat_qconfig("x86", version)
+    model = quantization.prepare_qat(model)
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(30):
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+    return model, copy.deepcopy(model).eval().apply(quantization.disable_observer)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
+@pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
+def test_quantisation_observers_keep_their_stored_scales(version):
+    inputs = torch.randn(48, 4)
+    targets = inputs[:, :3].argmax(1)
+    model, still = quantisation_aware(version, inputs, targets)
+    before, inputs = copy.deepcopy(model.state_dict()), 3 * inputs  # Beyond what was observed.
+    objective = bs.Objective(model, F.cross_entropy, (inputs, targets), batch_size=8)
+    expected = F.cross_entropy(still(inputs), targets).item()
+    assert bs.line(objective, None, None, points=9).loss.values == pytest.approx(expected, rel=1e-4)
+    torch.testing.assert_close(model.state_dict(), before)
+    assert all("forward" not in vars(layer) for layer in model.modules())

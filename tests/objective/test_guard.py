@@ -89,8 +89,8 @@ def test_weights_that_fold_on_eval_stay_apart():
     gradient = torch.cat([g.flatten() for g in torch.autograd.grad(loss, [layer.down, layer.up])])
     assert_close(bs.hessian(objective, other).gradient, gradient)
     assert loss_of(objective, other.eval()) == pytest.approx(loss.item(), rel=1e-5)
-    with pytest.warns(bs.BasinscopeWarning, match=r"0 \(Folding\) has folded"):
-        assert loss_of(objective_of(other)) == pytest.approx(loss.item(), rel=1e-5)
+    with pytest.raises(bs.BasinscopeError, match=r"0 \(Folding\) has folded"):
+        objective_of(other)
 
 
 class Scaled(Plain):

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from basinscope.errors import BasinscopeError, brief
+from basinscope.objective.observers import hold_observers
 from basinscope.objective.references import Rebinder
 from basinscope.objective.task import Task
 from basinscope.runtime.devices import in_precision
@@ -134,6 +135,7 @@ class _Copier(TorchFunctionMode):
                 copies = [copy.deepcopy(root, memo) for root in roots]
         for layer in (memo[id(each)] for each in synchronised):  # It would wait for other ranks.
             layer.forward = partial(BatchNorm.forward, layer)
+        hold_observers(copies[0])
         for module in (m for root in copies for m in root.modules()):
             if isinstance(module, torch.jit.ScriptModule):  # It copies itself, without the memo.
                 _own_script_weights(module, self._device, self._dtype)

@@ -17,6 +17,7 @@ from basinscope.errors import BasinscopeError
 from basinscope.objective import trials
 from basinscope.objective.copies import moved, stored_tensors, unwrapped
 from basinscope.objective.function_modes import WithoutDropout
+from basinscope.objective.observers import hold_observers
 from basinscope.objective.references import Snapshot
 from basinscope.objective.replica import Replica, RunMode, set_modes
 from basinscope.objective.task import Task
@@ -90,7 +91,7 @@ def _round_trip(
         if place := _rewritten(replica, once):
             return first, f"{place} changes each time that the model runs"
     del replica
-    new = template.replica(seed, mode=replace(mode, reloads=True, unswitched=_kept(template)))
+    new = template.replica(seed, mode=replace(mode, reloads=True, unswitched=frozenset()))
     if place := first_difference(at_other_weights(new), second):
         return first, f"{place} gives other results after other weights than in a new copy"
     return first, None
@@ -105,12 +106,6 @@ def _rewritten(replica: Replica, point: Point) -> str | None:
         ),
         None,
     )
-
-
-def _kept(template: Template) -> frozenset[str]:
-    """A new copy may fold its weights as the user's would, unless they came folded."""
-    given = template.source.module
-    return frozenset(n for n in template.mode.unswitched if not given.get_submodule(n).training)
 
 
 def _numbers_kept(replica: Replica) -> Iterator[tuple[str, Tensor]]:
@@ -180,6 +175,7 @@ def require_agreement(
                 state.swap_tensors(stand_in)
                 with attempt("the check against the model itself", BasinscopeError, *UNSUPPORTED):
                     set_modes(model, task, mode.training)
+                    hold_observers(model)
                     return trials.observed(model, task, lambda: task.apply(model, batch), by_module)
                 return {}
             finally:

@@ -1,6 +1,5 @@
 """The first passes of a new objective: how its model must be run, and on which batches."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from basinscope.batches import nested, objects
 from basinscope.batches.frozen import FrozenData, count
-from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
+from basinscope.errors import BasinscopeError, brief
 from basinscope.objective import trials
 from basinscope.objective.batch_weights import examples_are_independent
 from basinscope.objective.batchnorm import norm_layers
@@ -91,12 +90,9 @@ class TryOut:
                 found.add(name)
         if folded := [name for name in found if not source.get_submodule(name).training]:
             where = trials.describe(folded[0], source.get_submodule(folded[0]))
-            warnings.warn(
-                f"In evaluation mode, {where} "
-                "has folded some weights into others, so they no longer move the loss. Call "
-                "model.train() before you build the objective; dropout stays off all the same.",
-                BasinscopeWarning,
-                stacklevel=2,
+            raise BasinscopeError(
+                f"In evaluation mode, {where} has folded some weights into others, so they no "
+                "longer move the loss. Call model.train() first; dropout stays off all the same."
             )
         return frozenset(found)
 
