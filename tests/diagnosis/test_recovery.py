@@ -106,7 +106,8 @@ def test_a_narrow_valley_is_followed_by_the_gauss_newton_step():
     inputs = torch.cat([shared + difference / 60, shared - difference / 60], 1)
     model = at_zero(2)
     model.weight.data += torch.tensor([15.0, -15.0])
-    found = summary_of(model, (inputs, difference))
+    objective = bs.Objective(model, F.mse_loss, (inputs, difference))
+    found = json.loads(bs.inspect(objective, budget=1e5, threshold=0.1).attrs["summary"])
     assert (found["verdict"], found["recoverable"]["step"]) == ("still descending", "Gauss-Newton")
 
 

@@ -55,7 +55,8 @@ def test_without_an_interval_nobody_is_sharper():
 def relation(first, second, verdict, losses=(0.1, 0.1)):
     value = {"same": 0, "undecided": 0.02, "different": 1}[verdict]
     line = Barrier(verdict, value, 0.001, value, value, 0.02, True, losses)
-    return Relation(first, second, {"line": line}, {"line": np.mean(losses) + value}, (0.01, 0.01))
+    halfway = {"line": np.mean(losses) + value}
+    return Relation(first, second, {"line": line}, halfway, (0.01, 0.01), default_threshold=0.02)
 
 
 def headlines(basins, worse="", across="different"):

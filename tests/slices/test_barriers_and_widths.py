@@ -94,7 +94,7 @@ def test_an_end_that_diverged_leaves_the_start_exact():
 @pytest.mark.parametrize("curvature", [0.5, 1e4])
 def test_the_width_of_a_parabola_however_narrow(curvature):
     objective, at = on_one_weight(lambda w: curvature * (w - 2) ** 2)
-    result = bs.profile(objective, at(2), at(-1), points=11)
+    result = bs.profile(objective, at(2), at(-1), points=11, rise=0.1)
     width = 2 * (0.1 / curvature) ** 0.5
     assert result.width_resolved
     assert (float(result.width), float(result.relative_width)) == pytest.approx(
@@ -104,7 +104,7 @@ def test_the_width_of_a_parabola_however_narrow(curvature):
 
 def test_a_basin_wider_than_the_span_is_unresolved():
     objective, at = on_one_weight(lambda w: 1e-4 * w**2)
-    result = bs.profile(objective, at(0), at(1), points=5)
+    result = bs.profile(objective, at(0), at(1), points=5, rise=0.1)
     assert not result.width_resolved
     assert float(result.width) == pytest.approx(2.5)
 

@@ -8,14 +8,14 @@ from torch import nn
 import basinscope as bs
 from basinscope.objective.measurement import Measurement
 from basinscope.slices import sampling
-from basinscope.slices.adaptive import FLOOR, AdaptiveSampler
+from basinscope.slices.adaptive import AdaptiveSampler
 from basinscope.slices.samples import Samples
 from tests.cases import CASES
 
 AXIS = np.linspace(-1, 1, 31)
 Y, X = np.meshgrid(AXIS, AXIS, indexing="ij")
 BOWL = 0.2 + 3 * X**2 + Y**2 + 0.5 * np.sin(3 * X) * Y
-TOLERANCE = 0.02
+TOLERANCE, FLOOR = 0.02, 0.01
 
 
 def sampled(truth, seed=0, first=(), axes=(AXIS, AXIS), guide=None, **others):
@@ -28,7 +28,7 @@ def sampled(truth, seed=0, first=(), axes=(AXIS, AXIS), guide=None, **others):
             samples.put(cell, {"": Measurement(scalars, np.empty(0), np.empty(0))})
 
     rough = None if guide is None else lambda: sampled(guide)
-    AdaptiveSampler(axes, TOLERANCE, seed).run(samples, evaluate, first, rough)
+    AdaptiveSampler(axes, TOLERANCE, lambda _: FLOOR, seed).run(samples, evaluate, first, rough)
     assert len(asked) == len(set(asked))
     return samples
 

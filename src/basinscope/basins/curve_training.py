@@ -14,6 +14,7 @@ from basinscope.basins.passes import endless
 from basinscope.errors import BasinscopeError
 from basinscope.jobs.store import SavePacer
 from basinscope.objective.landscape import Landscape
+from basinscope.objective.threshold import adam_epsilon
 from basinscope.runtime.progress import task
 from basinscope.slices.subspaces import Subspace
 from basinscope.weights.points import Point
@@ -57,7 +58,7 @@ class CurveTrainer:
                     return
                 # Golden-ratio steps cover the curve more evenly than random draws do.
                 shares = shares_at((0.5 + step * _GOLDEN) % 1)
-                self.losses.append(self._step(shares, max(step / steps, spent)))
+                self._step(shares, max(step / steps, spent))
                 advance()
                 if job.stores and saves.due():
                     job.record_tensors(key, self._state(time.monotonic() - began))
@@ -86,7 +87,7 @@ class CurveTrainer:
         self.batches = islice(self.batches, len(self.losses), None)
         return seconds
 
-    def _step(self, shares: list[float], progress: float) -> float:
+    def _step(self, shares: list[float], progress: float) -> None:
         self.subspace.write(self.tensors, shares)
         batch = next(self.batches)
         parameters = self.network.parameters
@@ -102,12 +103,12 @@ class CurveTrainer:
             for bend, share in zip(self.bends, shares[1:-1], strict=True):
                 if gradient is not None:
                     bend[name].grad = gradient.to_dense().contiguous() * share
+        self.losses.append(float(loss.detach()))
         factor = min(0.05 + 20 * progress, 1) * (1 + cos(pi * progress)) / 2
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
-            group["lr"] = rate * factor
+            group["lr"], group["eps"] = rate * factor, adam_epsilon(self.losses[0])
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return float(loss.detach())
 
 
 def _all_moving(controls: list[Point], trained: Sequence[str]) -> Subspace:

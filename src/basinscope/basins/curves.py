@@ -20,6 +20,7 @@ from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import one_of, positive_number, whole_number
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import anchors_of, with_anchors
+from basinscope.slices.lines import with_threshold
 from basinscope.slices.planes import plane
 from basinscope.slices.samples import path_dataset
 from basinscope.slices.sampling import sample
@@ -190,6 +191,7 @@ class Curve:
             training_loss=xr.DataArray(self.losses, {"step": np.arange(len(self.losses)) + 1}),
         )
         result = with_anchors(result, landscape, self.ends, t=(0, 1))
+        result = with_threshold(result, landscape, next(iter(self.ends.values())))
         return labelled(result, "connect", landscape, self.ends, self.options | {"points": points})
 
     def plane(self, **options: Any) -> xr.Dataset:

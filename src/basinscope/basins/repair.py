@@ -22,6 +22,7 @@ from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import anchors_of, with_anchors
+from basinscope.slices.lines import with_threshold
 from basinscope.slices.samples import path_dataset
 from basinscope.slices.sampling import sample_points
 from basinscope.slices.subspaces import Subspace, distance
@@ -70,6 +71,7 @@ def repaired_line(
     result = path_dataset(samples, "alpha", alpha)
     result = result.assign(distance=distance(landscape.layout, *ends))
     result = with_anchors(result, landscape, anchors, alpha=(0, 1))
+    result = with_threshold(result, landscape, ends[0])
     return labelled(result, "line", landscape, anchors, {"points": points, "repair": True})
 
 

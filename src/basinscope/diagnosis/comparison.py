@@ -64,7 +64,7 @@ def compare(
         recomputed at each point, unless the objective says "batch".
     threshold
         A barrier counts as low if its whole 95% interval is below this. By default it is the
-        larger of 0.02 and 5% of the ends' mean loss.
+        larger of 5% of the ends' mean loss and 1% of the best constant prediction's loss.
     align
         Whether to try alignment and repair where the straight line is not low.
     curve

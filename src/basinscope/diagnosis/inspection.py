@@ -67,7 +67,7 @@ def inspect(
         it is the one saved in the checkpoint, or else plain gradient descent.
     threshold
         The point is still descending if some step recovers more loss than this. By default
-        it is the larger of 0.02 and 5% of the loss.
+        it is the larger of 5% of the loss and 1% of the best constant prediction's loss.
     saddle_ratio
         A step along negative curvature is tried if an eigenvalue lies below minus this share of
         the largest in size. It is a saddle if that step leads down and the gradient does not.
@@ -195,11 +195,10 @@ class _Inspection:
             self._note(recovery)
 
     def _note(self, recovery: Recovery) -> None:
-        usual = verdicts.default_threshold(recovery.loss)
         self._known = replace(
             self._known,
             loss=recovery.loss,
-            threshold=self._known.threshold if self._has_threshold else usual,
+            threshold=self._known.threshold if self._has_threshold else recovery.default_threshold,
             trials=recovery.trials,
             held_apart=recovery.held_apart,
             smallest_elsewhere=recovery.curvature_elsewhere,

@@ -18,7 +18,7 @@ from basinscope.findings import verdicts
 from basinscope.findings.paths import Relation
 from basinscope.objective.landscape import Landscape
 from basinscope.runtime.logs import attempt
-from basinscope.slices.lines import line
+from basinscope.slices.lines import line, with_threshold
 from basinscope.slices.planes import NoPlaneError, plane
 from basinscope.slices.subspaces import Subspace, distance, mean_of, norm, random_directions
 from basinscope.slices.surfaces import surface
@@ -156,10 +156,13 @@ class Pair:
 
     def _judge(self, stage: str, compute: Callable[[], xr.Dataset], title: str) -> None:
         path = self._measure(stage, compute, title)
+        if "default_threshold" not in path:  # A job may have stored it without one.
+            path = with_threshold(path, self._landscape, self._first)
         barrier = verdicts.judge_path(path, self._threshold)
         self._threshold = barrier.threshold  # One threshold for all the stages.
         self.relation.barriers[stage] = barrier
         loss = "held_out_loss" if barrier.held_out else "loss"
         self.relation.halfway[stage] = float(path[loss][path[loss].size // 2])
         if stage == "line":
+            self.relation.default_threshold = float(path["default_threshold"])
             self.relation.end_errors = tuple(path[f"{loss}_se"].values[[0, -1]])

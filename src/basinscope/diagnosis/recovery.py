@@ -18,12 +18,12 @@ from basinscope.diagnosis.problems.observed_pass import batches_within, gradient
 from basinscope.diagnosis.trials import disjoint_parts, paired_gain
 from basinscope.findings import convergence
 from basinscope.findings.convergence import Trial
-from basinscope.findings.verdicts import default_threshold
 from basinscope.linalg.lanczos import Goal
 from basinscope.linalg.symmetric import NotFiniteError, inner_products, multiply, norm
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import Measurement
 from basinscope.objective.provenance import labelled
+from basinscope.objective.threshold import adam_epsilon, default_threshold
 from basinscope.runtime.progress import task
 from basinscope.slices import subspaces
 from basinscope.slices.samples import Samples
@@ -56,7 +56,7 @@ class Recovery:
         parts = disjoint_parts(training, 3, examples)
         self.held_apart = parts is not None
         self._finding, self._choosing, self._showing = parts or [training] * 3
-        self._point = point
+        self._whole, self._point = landscape, point
         self._reach = max(subspaces.norm(landscape.layout, point), 1.0)
         self._job = landscape.job
         self.tried: dict[str, xr.Dataset] = {}
@@ -72,6 +72,10 @@ class Recovery:
     @property
     def loss(self) -> float:
         return float(self.tried[convergence.GRADIENT]["start_loss"])
+
+    @property
+    def default_threshold(self) -> float:
+        return self._job.remember("default threshold", lambda: self._threshold_at(self.loss))
 
     @property
     def curvature_elsewhere(self) -> float | None:
@@ -171,11 +175,15 @@ class Recovery:
             raise NotFiniteError("The loss is not finite on some examples.")
         return chosen, shown
 
-    @property
+    def _threshold_at(self, loss: float) -> float:
+        return default_threshold(self._whole, self._point, loss, self._showing.examples)
+
+    @cached_property
     def _aim(self) -> float:
         """The gain that sets the length of the first step tried."""
         loss = abs(self._before[0].loss)
-        return min(default_threshold(loss), loss / 2) or default_threshold(loss)
+        threshold = self._threshold_at(loss)
+        return min(threshold, loss / 2) or threshold
 
     @cached_property
     def _gradient(self) -> Point:
@@ -208,7 +216,9 @@ class Recovery:
 
         def run(rate: float) -> Point:
             network.load(start)
-            adam = torch.optim.Adam(network.parameters.values(), rate)
+            adam = torch.optim.Adam(
+                network.parameters.values(), rate, eps=adam_epsilon(self._before[0].loss)
+            )
             with network.running(), torch.inference_mode(False), torch.enable_grad():
                 for number, index in enumerate(islice(cycle(order), steps // runs)):
                     adam.param_groups[0]["lr"] = rate * (1 - number / (steps // runs))

@@ -21,7 +21,7 @@ _AFTERWARDS = {
 def set_findings(relations: Sequence[Relation], *, recomputed: bool) -> list[Finding]:
     """The answer and what to do, in the same few lines for any number of checkpoints."""
     losses = _losses(relations)
-    basins, worse = _basins(relations, losses), _clearly_worse(losses)
+    basins, worse = _basins(relations, losses), _clearly_worse(relations)
     apart = [each for each in relations if not any(_within(each, basin) for basin in basins)]
     evidence = [_barriers(apart, "between them") if apart else _barriers(relations, "among them")]
     evidence += _later_stages(apart)
@@ -47,8 +47,8 @@ def set_findings(relations: Sequence[Relation], *, recomputed: bool) -> list[Fin
 
 def worth_averaging(relations: Sequence[Relation]) -> list[str]:
     """Those in the largest basin, but for any whose loss is clearly higher."""
-    losses = _losses(relations)
-    return [name for name in _basins(relations, losses)[0] if name not in _clearly_worse(losses)]
+    worse = _clearly_worse(relations)
+    return [name for name in _basins(relations, _losses(relations))[0] if name not in worse]
 
 
 def _answer(basins: list[list[str]], apart: list[Relation], worse: list[str]) -> str:
@@ -95,10 +95,11 @@ def _losses(relations: Sequence[Relation]) -> dict[str, tuple[float, float]]:
     }
 
 
-def _clearly_worse(losses: dict[str, tuple[float, float]]) -> list[str]:
+def _clearly_worse(relations: Sequence[Relation]) -> list[str]:
     """Those above the median by more than the threshold, beyond two standard errors of each."""
+    losses = _losses(relations)
     usual, error = np.median(list(losses.values()), axis=0)
-    limit = usual + verdicts.default_threshold(usual)
+    limit = usual + np.median([each.default_threshold for each in relations])
     worse = [name for name, (loss, se) in losses.items() if loss - 2 * np.hypot(se, error) > limit]
     return sorted(worse, key=lambda name: -losses[name][0])
 

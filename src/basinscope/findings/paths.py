@@ -37,6 +37,7 @@ class Relation:
     barriers: dict[str, Barrier] = field(default_factory=dict)
     halfway: dict[str, float] = field(default_factory=dict)  # The loss, at each stage.
     end_errors: tuple[float, ...] = ()  # The standard errors of the two's own losses.
+    default_threshold: float = 0.0  # Whichever threshold the barriers were judged by.
     notes: list[str] = field(default_factory=list)
     untried: list[str] = field(default_factory=list)  # What the budget left out, in sentences.
 

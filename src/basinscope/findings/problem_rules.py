@@ -6,7 +6,6 @@ import numpy as np
 import xarray as xr
 
 from basinscope.findings.problems import Problem, layers_in_words
-from basinscope.findings.verdicts import default_threshold
 from basinscope.findings.words import number, percent, with_error
 
 LEAST_EXAMPLES = 16  # On fewer, a unit may be off, or a held-out loss high, by chance.
@@ -184,7 +183,7 @@ def stuck_problem(branches: xr.Dataset, stuck: list[str]) -> Problem:
     )
 
 
-def overfitting(evaluation: xr.Dataset, shuffled_loss: float) -> Problem | None:
+def overfitting(evaluation: xr.Dataset, shuffled_loss: float, threshold: float) -> Problem | None:
     """A gap to the held-out data that is beyond its error, and large for the task."""
     if (
         min(evaluation.attrs.get(key, 0) for key in ("examples", "held_out_examples"))
@@ -200,7 +199,7 @@ def overfitting(evaluation: xr.Dataset, shuffled_loss: float) -> Problem | None:
         more = f" Accuracy falls from {percent(right)} to {percent(right_held_out)}."
     else:
         is_large, more = gap > LOSS_GAP * (shuffled_loss - loss), ""
-    if not (is_large and gap > max(default_threshold(loss), abs(loss) / 2)):
+    if not (is_large and gap > max(threshold, abs(loss) / 2)):
         return None
     return Problem(
         "overfitting",

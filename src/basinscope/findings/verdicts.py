@@ -18,11 +18,6 @@ SADDLE_RATIO = 0.01
 FLAT_RATIO = 1e-6
 
 
-def default_threshold(loss: float) -> float:
-    """The change in loss that counts as real."""
-    return max(0.02, 0.05 * abs(loss))
-
-
 @dataclass(frozen=True)
 class Barrier:
     """A path's barrier and its verdict, on the held-out data if there was some."""
@@ -46,7 +41,8 @@ def judge_path(path: xr.Dataset, threshold: float | None = None) -> Barrier:
     loss = path[f"{prefix}loss"]
     ends = loss.reindex({loss.dims[0]: [0, 1]}).values
     if threshold is None:
-        threshold = default_threshold(float(ends.mean()))
+        # A stored path that has none was judged by this rule when it was measured.
+        threshold = float(path.get("default_threshold", max(0.02, 0.05 * abs(ends.mean()))))
     if (
         not np.isfinite(ends).all()
         or int(path["evaluated"].sum() if "evaluated" in path else loss.size) < 3
@@ -55,5 +51,5 @@ def judge_path(path: xr.Dataset, threshold: float | None = None) -> Barrier:
     elif not np.isfinite(value) or low > threshold:  # The first: it diverges on the way.
         verdict = DIFFERENT
     else:
-        verdict = SAME if high < threshold else UNDECIDED
+        verdict = SAME if high <= threshold else UNDECIDED
     return Barrier(verdict, value, se, low, high, threshold, bool(prefix), tuple(ends.tolist()))

@@ -80,7 +80,8 @@ def slice_kind(meaning: str, *more: list[Variable], anchored: bool = True, **axe
 def _path(dim: str) -> list[Variable]:
     barrier = estimate("", "barrier", "the most that the loss rises above the chord from 0 to 1")
     barrier += on("", **{f"barrier_{dim}": "the position of the barrier"})
-    return with_held_out(barrier) + on("", distance="the distance between the ends' weights")
+    low = on("", RECENT, default_threshold="a barrier under this counts as low")
+    return with_held_out(barrier) + low + on("", distance="the distance between the ends' weights")
 
 
 def _bounded(name: str, meaning: str) -> list[Variable]:

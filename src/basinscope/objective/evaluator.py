@@ -69,6 +69,8 @@ class Evaluator:
         self._bytes_per_example = shared.template.bytes_per_example
         self._each: PerExample | None = None
         self._is_classifier = True  # Until an output shows otherwise.
+        # By the weights that the search began at: its lowest loss, and the loss that would end it.
+        self.constant_losses: dict[str, tuple[float, float]] = {}
 
     @property
     def replica(self) -> Replica:

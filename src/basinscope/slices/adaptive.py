@@ -26,7 +26,6 @@ _DOUBTS_IN_TOLERANCE = 3.0
 # A slice that needs more than this is evaluated whole: the fit's cost is cubic.
 _MOST_SHARE, _MOST_FITTED = 0.6, 2000
 _FLAT = 1e-5  # Losses this close differ by rounding, and say nothing of what lies between.
-FLOOR = 0.01  # Nearer zero than this, an error counts relative to FLOOR and not to the loss.
 _NEIGHBOURS = 4  # For each axis.
 _CELLS_AT_ONCE = 4096
 
@@ -37,15 +36,16 @@ class Fit:
     Cubic radial bases are the mean of a Gaussian process. Its standard deviation says how the error
     grows away from the samples, and nearby leave-one-out errors (Rippa, 1999) give it a scale.
     `guide` is a rough version of the loss at `known` and then at `wanted`. The fit takes the
-    multiple of it that leaves the smoothest rest.
+    multiple of it that leaves the smoothest rest. Nearer zero than `floor`, an error counts
+    relative to that and not to the loss.
     """
 
     def __init__(
-        self, known: Array, losses: Array, wanted: Array, guide: Array | None = None
+        self, known: Array, losses: Array, wanted: Array, floor: float, guide: Array | None = None
     ) -> None:
-        self.spread = float(np.ptp(losses))
+        self.floor, self.spread = floor, float(np.ptp(losses))
         # asinh(loss / knee) is a logarithm for losses that span decades, and stays smooth at zero.
-        knee = FLOOR if losses.min() >= 0 else max(-float(losses.min()), FLOOR)
+        knee = max(-float(losses.min()), floor)
         count = len(known)
         drift = np.empty((count + len(wanted), 0)) if guide is None else guide[:, None]
         drift = np.arcsinh(drift / knee)
@@ -65,7 +65,7 @@ class Fit:
         surprises = weights[:count] ** 2 / np.abs(np.diag(inverse)[:count]).clip(1e-300)
         gaps, nearest = KDTree(known).query(wanted, k=min(_NEIGHBOURS * known.shape[1], count))
         roughness = (surprises[nearest] / gaps).sum(axis=1) / (1 / gaps).sum(axis=1)
-        slopes = np.hypot(knee, self.values) / _scale(self.values, self.spread)
+        slopes = np.hypot(knee, self.values) / _scale(self.values, floor, self.spread)
         self.doubts = np.sqrt(roughness * variances.clip(0)) * slopes
         self.gaps = gaps[:, 0]
 
@@ -76,6 +76,7 @@ class AdaptiveSampler:
 
     axes: Sequence[Array]
     tolerance: float
+    floor: Callable[[float], float]  # That of `Fit`, given the loss that is nearest zero.
     seed: int = 0
 
     def run(
@@ -90,6 +91,7 @@ class AdaptiveSampler:
         `rough` fills the grid from fewer examples, as a guide. It is called if much is left to do.
         """
         guides: dict[str, Array] = {}
+        floor = 0.0
         places, anchors = self._places(), np.fromiter(first, np.intp)
         generator = np.random.default_rng(self.seed)
         evaluate(np.union1d(self._coarse_cells(), anchors))
@@ -104,8 +106,11 @@ class AdaptiveSampler:
                 evaluate(unsafe)
                 continue
             both = np.concatenate([usable, missing])
+            sizes = np.abs(losses["loss"][usable])
+            floor = floor or self.floor(sizes.min()) or _FLAT * sizes.max()
+            known, wanted = places[usable], places[missing]
             fits = {
-                n: Fit(places[usable], v[usable], places[missing], _part(guides.get(n), both))
+                n: Fit(known, v[usable], wanted, floor, _part(guides.get(n), both))
                 for n, v in losses.items()
             }
             doubts = np.max([fit.doubts for fit in fits.values()], axis=0)
@@ -203,8 +208,11 @@ def _misses(
     fits: dict[str, Fit], fresh: Cells, samples: Samples, cells: Cells
 ) -> tuple[float, float]:
     """The worst error relative to the loss; and to the slice's spread, where that is less."""
-    pairs = [(fit.values[fresh], samples.scalars[n][cells], fit.spread) for n, fit in fits.items()]
-    plain = max(relative_errors(expected, found).max() for expected, found, _ in pairs)
+    pairs = [
+        (fit.values[fresh], samples.scalars[name][cells], fit.floor, fit.spread)
+        for name, fit in fits.items()
+    ]
+    plain = max(relative_errors(a, b, floor).max() for a, b, floor, _ in pairs)
     return float(plain), float(max(relative_errors(*each).max() for each in pairs))
 
 
@@ -219,15 +227,15 @@ def _fill(samples: Samples, places: Array, usable: Cells, fits: dict[str, Fit]) 
             values[missing] = guess(places[missing]).clip(known.min(), known.max())
 
 
-def relative_errors(expected: Array, found: Array, spread: float = np.inf) -> Array:
+def relative_errors(expected: Array, found: Array, floor: float, spread: float = np.inf) -> Array:
     """Relative to the loss, or to the `spread` of the slice if that is less. NaN is infinite."""
     with np.errstate(invalid="ignore", over="ignore"):
-        errors = np.abs(expected - found) / _scale(found, spread)
+        errors = np.abs(expected - found) / _scale(found, floor, spread)
     return np.asarray(np.where(np.isnan(errors), np.inf, errors))
 
 
-def _scale(losses: Array, spread: float) -> Array:
-    return np.asarray(np.minimum(np.maximum(np.abs(losses), FLOOR), spread))
+def _scale(losses: Array, floor: float, spread: float) -> Array:
+    return np.asarray(np.minimum(np.maximum(np.abs(losses), floor), spread))
 
 
 def _basis(places: Array, known: Array, drift: Array) -> Array:

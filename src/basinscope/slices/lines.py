@@ -9,16 +9,19 @@ from scipy.optimize import brentq
 
 from basinscope.errors import BasinscopeError
 from basinscope.jobs.job import RunOptions, run_job
-from basinscope.objective.landscape import Landscape, landscape_of
+from basinscope.objective.landscape import HELD_OUT, Landscape, landscape_of
 from basinscope.objective.measurement import Array
 from basinscope.objective.objective import Objective
+from basinscope.objective.threshold import constant_loss, default_threshold
 from basinscope.runtime.checks import positive_number
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import AnchoredGrid, anchors_of
 from basinscope.slices.samples import path_dataset
 from basinscope.slices.sampling import check_tolerance
 from basinscope.slices.subspaces import Subspace, distance, norm
-from basinscope.weights.points import Weights
+from basinscope.weights.points import Point, Weights
+
+_RISE = 0.05
 
 
 def line(
@@ -63,6 +66,7 @@ def line(
     xarray.Dataset
         `loss` and `loss_se` along `alpha`; `barrier`, with its 95% interval from `barrier_low` to
         `barrier_high`. With held-out data, each is there again with the prefix `held_out_`.
+        A barrier under `default_threshold` counts as low.
 
     Examples
     --------
@@ -84,9 +88,18 @@ def line(
     def work(landscape: Landscape) -> xr.Dataset:
         subspace = Subspace.through(ends)
         samples = grid.sample(landscape, subspace, [1 - alpha, alpha], keep_units=True)
-        return grid.result(landscape, path_dataset(samples, "alpha", alpha))
+        path = grid.result(landscape, path_dataset(samples, "alpha", alpha))
+        return with_threshold(path, landscape, ends[0])
 
     return run_job(landscape, "line", anchors, options, work, **run)
+
+
+def with_threshold(path: xr.Dataset, landscape: Landscape, start: Point) -> xr.Dataset:
+    """`path` with the barrier that counts as low, so that it can be judged without the model."""
+    loss = path[f"{HELD_OUT}loss" if landscape.held_out else "loss"]
+    ends = float(loss.reindex({loss.dims[0]: [0, 1]}).values.mean())
+    examples = (landscape.held_out or landscape.data).examples
+    return path.assign(default_threshold=default_threshold(landscape, start, ends, examples))
 
 
 def profile(
@@ -96,7 +109,7 @@ def profile(
     *,
     points: int = 41,
     span: grids.Span | None = None,
-    rise: float = 0.1,
+    rise: float | None = None,
     tolerance: float | None = None,
     **run: Unpack[RunOptions],
 ) -> xr.Dataset:
@@ -118,7 +131,8 @@ def profile(
     span
         The range (low, high) of λ; by default 1.25 times the distance to `initial` on each side.
     rise
-        The basin is the interval around λ = 0 in which the loss changes by less than this.
+        The basin is the interval around λ = 0 in which the loss changes by less than this. By
+        default it is 5% of the best constant prediction's loss, or of the loss if that is more.
     tolerance
         If given, only the points that are needed to reach this relative error are measured, and
         the others are interpolated. By default every point is measured.
@@ -143,7 +157,7 @@ def profile(
     (('distance',), True)
     """
     landscape = landscape_of(objective)
-    positive_number("rise", rise)
+    rise = None if rise is None else positive_number("rise", rise)
     check_tolerance(tolerance)
     grids.axis(span or (-1, 1), points)
     anchors = anchors_of(landscape, (final, initial), ("final", "initial"))
@@ -156,17 +170,19 @@ def profile(
         )
     steps = grids.axis(span or (-1.25 * length, 1.25 * length), points, including=(0,))
     options = {"points": points, "span": steps[[0, -1]], "rise": rise, "tolerance": tolerance}
-    grid = AnchoredGrid("profile", anchors, {"distance": (0, length)}, {"distance": steps}, options)
 
     def work(landscape: Landscape) -> xr.Dataset:
         subspace, alone = Subspace.through(ends), landscape.variant(held_out=False)
+        height = rise or _RISE * constant_loss(alone, ends[0], abs(alone.measure(ends[0])[""].loss))
+        positions, axes = {"distance": (0, length)}, {"distance": steps}
+        grid = AnchoredGrid("profile", anchors, positions, axes, options | {"rise": height})
         result = grid.measure(landscape, subspace, [1 - steps / length, steps / length])
 
         def loss_at(step: float) -> float:
             return alone.measure(subspace.at((1 - step / length, step / length)))[""].loss
 
         measured = result["evaluated"].values
-        width, resolved = _width(steps[measured], result["loss"].values[measured], rise, loss_at)
+        width, resolved = _width(steps[measured], result["loss"].values[measured], height, loss_at)
         size = norm(landscape.layout, ends[0])
         relative = width / size if size else np.nan
         return result.assign(width=width, relative_width=relative, width_resolved=resolved)

@@ -10,6 +10,7 @@ import xarray as xr
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import Array
+from basinscope.objective.threshold import default_threshold
 from basinscope.runtime.checks import positive_number
 from basinscope.runtime.progress import task
 from basinscope.slices.adaptive import AdaptiveSampler, Cells
@@ -99,11 +100,14 @@ def sample(
         subset, name = landscape.variant(examples=few), f"{what}, on {few} examples"
         return sample(subset, subspace, coefficients, name, axes=axes, tolerance=tolerance)
 
+    def floor(lowest: float) -> float:
+        return default_threshold(landscape, subspace.base, lowest) / 2
+
     with task(what, total) as advance, job.showing(view) if partial else nullcontext():
         if tolerance is None or axes is None:
             evaluate(np.arange(len(coefficients)))
         else:
-            sampler = AdaptiveSampler(list(axes.values()), tolerance, landscape.seed)
+            sampler = AdaptiveSampler(list(axes.values()), tolerance, floor, landscape.seed)
             # A job that an earlier release began without a guide goes on without one.
             guided = len(axes) > 1 and few >= _LEAST_FOR_A_GUIDE
             guided = guided and job.remember(f"{prefix} guided", lambda: not job.recall(key(0)))

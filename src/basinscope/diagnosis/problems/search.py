@@ -22,6 +22,7 @@ from basinscope.findings.points import stuck_names
 from basinscope.findings.problems import Problem, worst_first
 from basinscope.objective.gradient_check import GradientMismatchError
 from basinscope.objective.landscape import Landscape
+from basinscope.objective.threshold import default_threshold
 from basinscope.runtime.logs import UNSUPPORTED
 from basinscope.weights.points import NamedWeights
 
@@ -35,6 +36,7 @@ class ProblemSearch:
         self._landscape, self._point = landscape, point
         self._stages, self._left_out = stages, left_out
         self._found: list[Problem] = []
+        self._threshold = math.nan
         self.is_complete = True
 
     @property
@@ -54,6 +56,9 @@ class ProblemSearch:
             self._check("data", lambda: [first_not_finite(suspect, point)] * self.is_finite)
         if not self.is_finite:
             return
+        if evaluated.held_out is not None:
+            loss = float(evaluation["loss"])
+            self._threshold = default_threshold(self._landscape, point, loss, evaluated.examples)
         with self._attempting("the recorded pass"):
             self._keep_gradients(training)
             table = self._stages.measure("signals", lambda: signals(training, point))
@@ -84,7 +89,8 @@ class ProblemSearch:
             shuffled = float(results["signals"]["shuffled_loss"])
         if "branches" in results and (stuck := stuck_names(results["branches"])):
             found.append(problem_rules.stuck_problem(results["branches"], stuck))
-        found += filter(None, [problem_rules.overfitting(results["evaluation"], shuffled)])
+        if problem := problem_rules.overfitting(results["evaluation"], shuffled, self._threshold):
+            found.append(problem)
         return worst_first(found)
 
     def _keep_gradients(self, training: Landscape) -> None:

@@ -6,9 +6,9 @@ from torch import Tensor
 from basinscope.diagnosis.problems.observed_pass import owner
 from basinscope.diagnosis.trials import disjoint_parts, paired_gain
 from basinscope.findings.problems import Problem, layers_in_words
-from basinscope.findings.verdicts import default_threshold
 from basinscope.findings.words import number, with_error
 from basinscope.objective.landscape import Landscape
+from basinscope.objective.threshold import default_threshold
 from basinscope.weights.points import Point
 
 # Running averages always lag a little, so the usual threshold is too keen.
@@ -25,7 +25,11 @@ def stale_statistics(landscape: Landscape, point: Point, signals: xr.Dataset) ->
     fresh = fitting.with_statistics(point)
     before, after = showing.measure(point)[""], showing.measure(fresh)[""]
     gain = paired_gain(before, after)
-    if not gain.value > _THRESHOLDS * default_threshold(after.loss) or gain.low <= 0:
+    if gain.low <= 0:
+        return None
+    if not gain.value > _THRESHOLDS * default_threshold(
+        stored, fresh, after.loss, showing.examples
+    ):
         return None
     distances = {layer: _distance(point, fresh, layer) for layer in layers}
     ranked = sorted(layers, key=distances.__getitem__, reverse=True)

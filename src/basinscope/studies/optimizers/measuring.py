@@ -86,7 +86,7 @@ class BasinProfile(Run, stored_as="Profile"):
             return _missing("width", "relative_width")
         objective = self.run.task.objective(batchnorm="recompute", examples=self.examples)
         initial = self.run.initial_model()
-        return bs.profile(objective, self.run.weights(store), initial, points=self.points)
+        return bs.profile(objective, self.run.weights(store), initial, points=self.points, rise=0.1)
 
     def seconds(self) -> float:
         # Finding the basin's edges takes further points.

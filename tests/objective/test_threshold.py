@@ -1,0 +1,103 @@
+"""The best constant's loss against closed forms, and the threshold that follows from it."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import basinscope as bs
+from basinscope.objective.landscape import landscape_of
+from basinscope.objective.threshold import constant_loss
+
+DRAWS = torch.Generator().manual_seed(0)
+X = torch.randn(200, 4, generator=DRAWS)
+LABELS = (X[:, 0] > 1).long() + (X[:, 1] > 0.5).long()
+Y = 1000 + 30 * X[:, :1]
+SHARES = LABELS.bincount() / len(LABELS)
+ENTROPY, VARIANCE = float(-(SHARES * SHARES.log()).sum()), float(Y.var(correction=0))
+GAUSSIAN = (1 + math.log(VARIANCE)) / 2
+
+
+def classifier():
+    """So confident that its mean logits are a poor constant."""
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 3))
+    model[2].weight.data *= 30
+    return model
+
+
+def regressor(outputs=1):
+    """It fits exactly. A second output is the logarithm of a small variance."""
+    model = nn.Linear(4, outputs)
+    model.weight.data.zero_()[0, 0] = 30
+    model.bias.data = torch.tensor([1000.0, -4])[:outputs]
+    return model
+
+
+def gaussian(mean, log_variance, target):
+    return (log_variance + (mean - target).square() / log_variance.exp()).mean() / 2
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.classes, self.value = classifier(), regressor()
+        self.log_variance = nn.Parameter(torch.tensor(-4.0))
+
+    def forward(self, x, labels, y):
+        noise = gaussian(self.value(x), self.log_variance, y)
+        return F.cross_entropy(self.classes(x), labels) + noise
+
+
+def on_pixels():
+    model = nn.Sequential(nn.Conv1d(4, 3, 1), nn.BatchNorm1d(3))
+    return model, F.cross_entropy, (X.view(40, 5, 4).mT, LABELS.view(40, 5))
+
+
+CONSTANTS = {
+    "uneven classes": (lambda: (classifier(), F.cross_entropy, (X, LABELS)), ENTROPY),
+    "a class for each position": (on_pixels, ENTROPY),
+    "targets far from zero": (lambda: (regressor(), F.mse_loss, (X, Y)), VARIANCE),
+    "a sum, of more examples than are used": (
+        lambda: (regressor(), nn.MSELoss(reduction="sum"), (X.repeat(3, 1), Y.repeat(3, 1))),
+        600 * VARIANCE,
+    ),
+    "a likelihood that is negative at the fit": (
+        lambda: (regressor(2), lambda out, y: gaussian(*out.split(1, 1), y), (X, Y)),
+        GAUSSIAN,
+    ),
+    "two heads and their own loss": (
+        lambda: (Heads(), None, [{"x": X, "labels": LABELS, "y": Y}]),
+        ENTROPY + GAUSSIAN,
+    ),
+    "no targets": (
+        lambda: (nn.Linear(4, 4), F.mse_loss, (X, X)),
+        float(X.var(0, correction=0).mean()),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The result depends on how")
+@pytest.mark.parametrize("case", CONSTANTS)
+def test_the_best_constant_has_the_loss_of_its_closed_form(case):
+    parts, expected = CONSTANTS[case]
+    landscape = landscape_of(bs.Objective(*parts(), penalty=lambda _: 7.0))
+    assert constant_loss(landscape, landscape.point()) == pytest.approx(expected, rel=0.1)
+
+
+def test_layers_that_cannot_be_reached_leave_the_output():
+    def forward(model, batch):
+        return batch[0] @ model.weight.T + model.bias, batch[1]
+
+    landscape = landscape_of(bs.Objective(regressor(), F.mse_loss, (X, Y), forward=forward))
+    assert constant_loss(landscape, landscape.point()) == pytest.approx(VARIANCE, rel=0.01)
+
+
+def test_a_line_stores_a_share_of_its_loss_or_of_the_constants():
+    model = regressor()
+    objective = bs.Objective(model, F.mse_loss, (X, Y))
+    off = model.state_dict() | {"bias": model.bias.data + 100}
+    fitted, poor = (bs.line(objective, each, each, points=3) for each in (None, off))
+    assert float(fitted.default_threshold) == pytest.approx(0.01 * VARIANCE, rel=0.01)
+    assert float(poor.default_threshold) == pytest.approx(0.05 * 100**2, rel=0.01)
