@@ -69,7 +69,8 @@ def with_gain(advice: Finding, found: "AveragingGain", *, of_all: bool) -> Findi
 def metric_of(result: xr.Dataset) -> tuple[str, Callable[[Any], str], Callable[[Any], str]]:
     """The name of what was chosen by, and how a value and a difference of it are written."""
     metric = str(options_of(result)["metric"])
-    name = f"mean {metric}" if result.sizes["task"] > 1 else metric
+    mean = "weighted mean" if metric == "loss" and "loss_weight" in result else "mean"
+    name = f"{mean} {metric}" if result.sizes["task"] > 1 else metric
     if metric == "accuracy":
         return name, percent, lambda share: f"{number(100 * float(share))} points"
     return name, number, number
@@ -79,7 +80,7 @@ def best_merge_finding(result: xr.Dataset) -> Finding:
     """Whether any merge beats the best checkpoint, and by how much."""
     name, form, difference = metric_of(result)
     single, merge = result["finalist_name"].values[:2, 0]
-    before, after = map(form, result["test_score"].mean("task", skipna=False)[:2])
+    before, after = map(form, _task_mean(result, "score"))
     verdict = result["verdict"].item()
     headline = {
         BETTER: f"A merge beats the best checkpoint, {single}: "
@@ -102,6 +103,13 @@ def best_merge_finding(result: xr.Dataset) -> Finding:
     return Finding("Merge", headline, " ".join(filter(None, sentences)), tone)
 
 
+def _task_mean(result: xr.Dataset, name: str) -> xr.DataArray:
+    """For the best checkpoint and the best merge."""
+    is_loss = (options_of(result)["metric"] if name == "score" else name) == "loss"
+    weights = result.get("loss_weight", 1) if is_loss else 1
+    return (result[f"test_{name}"] * weights).mean("task", skipna=False)[:2]
+
+
 def _interval(result: xr.Dataset, name: str, form: Callable[[Any], str]) -> str:
     low, high = (form(result[name + end]) for end in ("_low", "_high"))
     return f"{form(result[name])} (95% interval {low.removesuffix(' points')} to {high})"
@@ -112,7 +120,7 @@ def _other_scores(result: xr.Dataset) -> list[str]:
     sentences = []
     for name, written in (("loss", number), ("accuracy", percent)):
         if name != metric and f"test_{name}" in result:
-            before, after = map(written, result[f"test_{name}"].mean("task", skipna=False)[:2])
+            before, after = map(written, _task_mean(result, name))
             sentences.append(f"Its {name} is {after} against {before}.")
     if result.sizes["task"] > 1:
         rows = zip(result["task"].values, *result["test_score"].values[1:], strict=True)

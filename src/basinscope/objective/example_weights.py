@@ -92,7 +92,7 @@ def _explains(whole: Tensor, values: Tensor, weights: Tensor, summed: bool) -> b
     divisor = 1 if summed else weights.sum()
     scale = weighted_sum(weights, values.abs()) / divisor
     gap = (weighted_sum(weights, values) / divisor - whole).abs()
-    return bool((weights >= 0).all() and gap <= 1e-5 * scale + 1e-12)
+    return bool((weights >= 0).all() and gap <= 1e-5 * scale)
 
 
 def _varied(output: Any) -> Any:

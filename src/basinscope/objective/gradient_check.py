@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -90,7 +91,7 @@ def differentiable_mode(
         with attempt(what, *UNSUPPORTED):
             check = _SlopeCheck(template, mode, point, seed, context)
             expected.update(expected or check.evaluated())
-            if trials.first_difference(expected, check.differentiated(names)):
+            if trials.first_difference(expected, check.differentiated(names), check.loss_size):
                 gave_up(what, "the loss is not the one that was evaluated")
             elif check.mismatches(names):
                 gave_up(what, "the gradient is not the slope of the loss")
@@ -127,6 +128,7 @@ class _SlopeCheck:
         self._replica: Replica = template.replica(seed, mode=mode)
         self._point, self._sample, self._context = point, template.sample, context
         self._directions = 3 if template.layout.size <= _SMALL_MODEL else 1
+        self.loss_size = cache(partial(trials.unfitted_loss, template, point, seed))
         self._place = -1
         self._gradient: dict[str, Tensor | None] = {}
         self._move(0)
@@ -202,16 +204,20 @@ class _SlopeCheck:
                     predicted + float(products.sum()),
                     squares + float(products.norm()) ** 2,
                 )
-        rounding = 20 * torch.finfo(self._replica.dtype).eps * max(abs(self._value), 0.1)
         slopes = []
         for step in _STEPS:
             ahead, behind = self._either_side(direction, step)
             slopes.append((ahead - behind) / (2 * step))
             gap = abs(slopes[-1] - predicted)
-            if not gap > _TOLERANCE * max(squares**0.5, abs(slopes[-1])) + rounding / step:
+            excess = gap - _TOLERANCE * max(squares**0.5, abs(slopes[-1]))
+            if not (excess > 0 and excess > self._rounding() / step):
                 return False
         bend = abs(ahead + behind - 2 * self._value) / step
-        return abs(slopes[0] - slopes[1]) < gap / 4 and bend < gap / 2 + rounding / step
+        return abs(slopes[0] - slopes[1]) < gap / 4 and bend < gap / 2 + self._rounding() / step
+
+    def _rounding(self) -> float:
+        eps = torch.finfo(self._replica.dtype).eps
+        return eps * max(20 * abs(self._value), self.loss_size())
 
     @torch.no_grad()
     def _either_side(self, direction: dict[str, Tensor], step: float) -> list[float]:

@@ -8,6 +8,7 @@ error that names the module. `gradient_check` does the same for derivatives.
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ def _round_trip(
     template: Template, mode: RunMode, point: Point, seed: int, *, by_module: bool
 ) -> tuple[Observation, str | None]:
     """Load `point`, other weights and `point` again, and compare with new copies."""
-    sample = template.sample
+    sample, size = template.sample, cache(partial(trials.unfitted_loss, template, point, seed))
 
     def at_other_weights(replica: Replica) -> Observation:
         replica.load(point)
@@ -78,7 +79,7 @@ def _round_trip(
         again = observe(replica, sample, by_module)
     again = again or observe(replica, sample, by_module)
     # Kernels that run only without gradients may differ where the loss does not look.
-    if place := first_difference(first, again if by_module else {LOSS: again[LOSS]}):
+    if place := first_difference(first, again if by_module else {LOSS: again[LOSS]}, size):
         return first, f"{place} gives another result when the same weights are loaded again"
     if not mode.reloads and (place := first_difference(state, dict(_numbers_kept(replica)))):
         return first, f"{place} changes as the model runs"
@@ -92,7 +93,7 @@ def _round_trip(
             return first, f"{place} changes each time that the model runs"
     del replica
     new = template.replica(seed, mode=replace(mode, reloads=True, unswitched=frozenset()))
-    if place := first_difference(at_other_weights(new), second):
+    if place := first_difference(at_other_weights(new), second, size):
         return first, f"{place} gives other results after other weights than in a new copy"
     return first, None
 
@@ -181,7 +182,10 @@ def require_agreement(
             finally:
                 state.restore()
 
-    if first_difference(own(by_module=False), found):
+    def size() -> float:
+        return trials.unfitted_loss(template, template.read(model, "The model"), seed)
+
+    if first_difference(own(by_module=False), found, size):
         replica = template.replica(seed)
         replica.load(template.read(model, "The model"))
         place = first_difference(own(by_module=True), observe(replica, template.sample, True))

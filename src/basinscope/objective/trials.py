@@ -14,9 +14,13 @@ from basinscope.errors import BasinscopeError
 from basinscope.objective.example_weights import close
 from basinscope.objective.replica import Replica
 from basinscope.objective.task import Task
+from basinscope.objective.template import Template
+from basinscope.runtime.logs import UNSUPPORTED, attempt
+from basinscope.weights.points import Point
 
 Observation = dict[str, Tensor]
-LOSS = "the loss"
+LOSS, _OWN_LOSS = "the loss", "the loss that the model returns"
+_ROUNDING = 1e-6
 _NOISE_LENGTH = 8191  # A prime, so that the repeats do not line up with the rows of a weight.
 
 
@@ -80,7 +84,7 @@ def observed(
 
     with watching(model if by_module else nn.Module(), see):
         output, target = forward()
-    see("the output", output)
+    see(_OWN_LOSS if task.loss is None else "the output", output)
     see(LOSS, task.score(output, target).mean() + task.penalty_of(model))
     return seen
 
@@ -90,12 +94,31 @@ def observe(replica: Replica, batch: Any, by_module: bool = False, draw: int = 0
         return observed(replica.module, replica.task, lambda: replica.forward(batch), by_module)
 
 
-def first_difference(first: Observation, second: Observation) -> str | None:
-    return next((at for at in first if at in second and not _same(first[at], second[at])), None)
+@torch.no_grad()
+def unfitted_loss(template: Template, point: Point, seed: int) -> float:
+    """The size of the loss with the weights near zero. A fitted loss rounds on that scale."""
+    replica = template.replica(seed)
+    replica.load(point)
+    for name in template.layout.names:
+        replica.tensors[name].mul_(2**-10)
+    with attempt("the loss at small weights", *UNSUPPORTED):
+        return float(observe(replica, template.sample)[LOSS].abs().nan_to_num(0, 0))
+    return 0.0
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    return close(first, second) or (first.shape == second.shape and first.allclose(second, 0, 1e-6))
+def first_difference(
+    first: Observation, second: Observation, loss_size: Callable[[], float] = lambda: 0.0
+) -> str | None:
+    """`loss_size` gives the scale of a loss's rounding, if a loss differs by more than its own."""
+
+    def differs(place: str) -> bool:
+        ours, theirs = first[place], second[place]
+        if ours.shape != theirs.shape or close(ours, theirs):
+            return ours.shape != theirs.shape
+        size = loss_size() if place in (LOSS, _OWN_LOSS) else 1
+        return not ours.allclose(theirs, 0, _ROUNDING * size)
+
+    return next((place for place in first if place in second and differs(place)), None)
 
 
 class Reads(TorchFunctionMode):

@@ -7,6 +7,8 @@ import numpy as np
 
 from basinscope.basins.merging.tasks import Task, with_statistics
 from basinscope.basins.symmetry.alignment import Matching, choose_matching
+from basinscope.objective.measurement import Array
+from basinscope.objective.threshold import default_threshold
 from basinscope.slices.subspaces import mean_of
 from basinscope.weights.points import Point
 
@@ -14,16 +16,19 @@ _BARRIER = 0.05  # Of the loss at the ends.
 
 
 def aligned_if_needed(
-    tasks: Sequence[Task], reference: Point, other: Point, ends: float
+    tasks: Sequence[Task], weights: Array, reference: Point, other: Point, ends: float
 ) -> Point | None:
-    """`other` aligned, if that lowers a loss half way that lies above `ends`, their mean loss."""
+    """`other` aligned, if that lowers a loss half way that lies above `ends`, their mean loss.
+
+    `weights` has the factor of each task's loss in that mean.
+    """
 
     def losses(point: Point) -> list[float]:
         return [task.choose.measure(point)[""].loss for task in tasks]
 
     def half_way(point: Point) -> float:
         middle = with_statistics(tasks, mean_of([reference, point]))
-        return float(np.nan_to_num(np.mean(losses(middle)), nan=np.inf))
+        return float(np.nan_to_num(np.mean(weights * losses(middle)), nan=np.inf))
 
     @cache
     def loss_of(matching: Matching) -> float:
@@ -35,5 +40,7 @@ def aligned_if_needed(
     if not matching.moved or loss_of(matching) >= before:
         return None
     # The first task's graph may not show the heads of the others.
-    is_same = np.allclose(losses(other), losses(matching.points[1]), 1e-2, 1e-5)
-    return matching.points[1] if is_same else None
+    for task, own, moved in zip(tasks, losses(other), losses(matching.points[1]), strict=True):
+        if not abs(moved - own) <= default_threshold(task.choose, other, own) / 5:
+            return None
+    return matching.points[1]

@@ -14,6 +14,7 @@ from torch import Tensor
 from basinscope.basins.merging.ingredients import Ingredients, Mixture
 from basinscope.formats.recipes import Ingredient
 from basinscope.objective.landscape import Landscape
+from basinscope.objective.measurement import Array
 from basinscope.weights.points import Point
 
 _BATCH_SIZE = 128  # Over all tasks.
@@ -26,6 +27,7 @@ class CoefficientLearner:
         self,
         ingredients: Ingredients,
         landscapes: Sequence[Landscape],
+        task_weights: Array,
         start: Mixture,
         keys: Sequence[Ingredient],
         by_layer: bool,
@@ -37,6 +39,7 @@ class CoefficientLearner:
         self._tasks = [_Minibatches(each, self._origin, self._names, size) for each in landscapes]
         self._steps = torch.zeros(len(keys), len(ingredients.layers) if by_layer else 1).double()
         self._optimizer = torch.optim.Adam([self._steps], betas=(0.9, 0.99), eps=1e-12)
+        self._task_weights, self._unit = task_weights.tolist(), 0.0
         # A checkpoint that lies far from the others gets shorter steps.
         lengths = self._products(None).sqrt()
         usual = lengths.where(lengths > 0, torch.nan).nanmedian(0).values
@@ -53,11 +56,14 @@ class CoefficientLearner:
         """One step of Adam on a minibatch of each task. One that diverges changes nothing."""
         mixture, gradients = self.mixture(), dict[str, Tensor]()
         weights = {name: self._ingredients.mixed(name, mixture) for name in self._names}
-        for task in self._tasks:
+        for task, factor in zip(self._tasks, self._task_weights, strict=True):
             for name, gradient in task.gradients(weights).items():
-                gradients[name] = gradient + gradients.get(name, 0)
-        self._steps.grad = self._products(gradients) * self._scales
-        if self._steps.grad.isfinite().all():
+                gradients[name] = factor * gradient + gradients.get(name, 0)
+        slopes = self._products(gradients) * self._scales
+        if slopes.isfinite().all():
+            # Adam's epsilon has the units of the gradient, so those are divided out.
+            self._unit = self._unit or float(slopes.abs().max())
+            self._steps.grad = slopes / (self._unit or 1)
             self._optimizer.param_groups[0]["lr"] = rate
             self._optimizer.step()
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import cos, pi
 
@@ -18,6 +18,7 @@ from basinscope.basins.merging.tasks import Metric, Task, with_statistics
 from basinscope.errors import BasinscopeError, brief
 from basinscope.formats.recipes import Derived, Ingredient
 from basinscope.objective.measurement import Array
+from basinscope.objective.threshold import constant_loss
 from basinscope.runtime import progress
 from basinscope.weights.points import Point
 
@@ -62,6 +63,7 @@ class Search:
         self.base: int | None = None
         self.aligned: list[int] = []
         self.left_out: list[str] = []
+        self.loss_weights = np.ones(len(tasks))  # The factor of each task's loss in their mean.
         self._soup: list[int] = []
         self._deadline = np.inf
 
@@ -74,6 +76,11 @@ class Search:
     @property
     def checkpoints(self) -> list[int]:
         return [index for index in self.singles if index != self.base]
+
+    @property
+    def score_weights(self) -> Array:
+        """The factor of each task's score. Only a loss is known to have units of its own."""
+        return self.loss_weights if self.metric.name == "loss" else np.ones(len(self.tasks))
 
     def specialists(self) -> list[int]:
         """The best checkpoint on each task."""
@@ -90,6 +97,8 @@ class Search:
 
     def run(self, deadline: float) -> None:
         """The uniform soup is tried however late it is."""
+        if len(self.tasks) > 1:
+            self._weigh_tasks()
         stages = self._stages()
         for number, (name, stage, weight) in enumerate(stages):
             now, weights = time.monotonic(), sum(weight for *_, weight in stages[number:])
@@ -103,6 +112,23 @@ class Search:
                 if name == "the uniform soup":
                     raise
                 self.left_out.append(f"{name} ({brief(error)})")
+
+    def _weigh_tasks(self) -> None:
+        """Count each loss against its best constant's, so that no task's units decide."""
+        sizes = []
+        for number, task in enumerate(self.tasks):
+            loss, index = min((each.losses[number], i) for i, each in self.singles.items())
+            sizes.append(constant_loss(task.choose, self.ingredients.point(index), abs(loss)) or 1)
+        weights = 1 / np.array(sizes)
+        self.loss_weights = weights / weights.mean()
+        ranked = {c: replace(c, rank=self._rank(c.scores, c.losses)) for c in self.candidates}
+        self.candidates = list(ranked.values())
+        self.singles = {index: ranked[single] for index, single in self.singles.items()}
+
+    def _rank(self, scores: Array, losses: Array) -> tuple[float, float]:
+        score, loss = (self.score_weights * scores).mean(), (self.loss_weights * losses).mean()
+        rank = -self.metric.sign * float(score), float(loss)
+        return rank if np.isfinite(rank).all() else (np.inf, np.inf)
 
     def _run_stage(self, name: str, stage: Stage) -> None:
         with progress.task(f"Trying {name}") as advance:
@@ -146,8 +172,7 @@ class Search:
         mixture = {key: shares for key, shares in mixture.items() if shares.any()}
         table = self._scored(self.point(mixture, fresh), unfitted=offsets is not None)
         scores, losses = table if offsets is None else table + offsets
-        rank = (-self.metric.sign * float(scores.mean()), float(losses.mean()))
-        rank = rank if np.isfinite(rank).all() else (np.inf, np.inf)
+        rank = self._rank(scores, losses)
         found = Candidate(name, method, mixture, fresh, scores, losses, rank, offsets)
         self.candidates.append(found)
         return found
@@ -167,8 +192,9 @@ class Search:
         first, *others = self._ranked()
         reference = self.ingredients.point(first)
         for index in others:
-            ends = float((self.singles[first].losses + self.singles[index].losses).mean() / 2)
-            point = aligned_if_needed(self.tasks, reference, self.ingredients.point(index), ends)
+            ends = (self.singles[first].rank[1] + self.singles[index].rank[1]) / 2
+            other = self.ingredients.point(index)
+            point = aligned_if_needed(self.tasks, self.loss_weights, reference, other, ends)
             if point is not None:
                 self.ingredients.add(index, point)
                 self.aligned.append(index)
@@ -288,7 +314,9 @@ class Search:
         sources = self.candidates if len(self.tasks) > 1 else [start]
         keys = list(dict.fromkeys([*self.singles, *(k for each in sources for k in each.mixture)]))
         fits = [task.fit for task in self.tasks]
-        learner = CoefficientLearner(self.ingredients, fits, start.mixture, keys, by == "layer")
+        learner = CoefficientLearner(
+            self.ingredients, fits, self.loss_weights, start.mixture, keys, by == "layer"
+        )
         method, origin = f"learned by {by}", start.name.partition(" from ")[0]
         seconds = max(self._deadline - began, 1e-9)
         step, done, steps = 0, 0.0, _STEPS[by]
