@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import basinscope as bs
-from basinscope.integrations.hub.examples import causal_examples, masked_examples
+from basinscope.integrations.hub.examples import Prose, causal_examples, masked_examples
 from basinscope.integrations.hub.models import hub_weights
 from basinscope.integrations.hub.objectives import hub_objective
 from basinscope.objective.landscape import landscape_of
@@ -112,16 +112,27 @@ def test_causal_loss_is_per_token_without_padding(tmp_path, story, architecture,
     assert causal_loss(model, 7) == loss_of(objective)
 
 
-def test_a_start_token_opens_every_window_and_is_no_target():
-    examples = causal_examples([5, 6, 7, 8], word_tokenizer("[cls] $A [sep]"), window=3)
+def test_a_start_token_opens_every_window_and_is_no_target(story):
+    story.write_text("a b c d")
+    examples = causal_examples(Prose(story, 9), word_tokenizer("[cls] $A [sep]"), window=3)
     assert examples["input_ids"].tolist() == [[2, 5, 6], [2, 7, 0]]
     assert examples["labels"].tolist() == [[-100, 6, 7], [-100, 8, -100]]
+
+
+@pytest.mark.parametrize("rows", [40, 400, 4000])  # Tokenised whole, read whole, and neither.
+@pytest.mark.parametrize(("name", "row"), [("a.txt", "{}\n"), ("a.jsonl", '{{"text": "{}"}}\n')])
+def test_windows_come_from_all_over_a_sorted_file(tmp_path, rows, name, row):
+    (tmp_path / name).write_text("".join(row.format(f"{w} " * 20) * rows for w in "ab"))
+    labels = causal_examples(Prose(tmp_path / name, 158), word_tokenizer(), 4)["labels"]
+    first, second = (int((labels == token).sum()) for token in numbers("a b"))
+    assert first + second == 158
+    assert 50 < first < 108
 
 
 def test_masked_loss_is_over_the_hidden_tokens(tmp_path, story):
     model, template = build("BertForMaskedLM"), "[cls] $A [sep]"
     objective = hub_objective(save(model, tmp_path, template), story, window=22, batch_size=1)
-    examples = masked_examples(numbers(TEXT), word_tokenizer(template), 22, seed=0)
+    examples = masked_examples(Prose(story, 99), word_tokenizer(template), 22)
     hidden = examples["input_ids"] == WORDS.index("[mask]")
     assert hidden.sum(1).tolist() == [3, 1]
     assert torch.equal(hidden, examples["labels"] >= 0)

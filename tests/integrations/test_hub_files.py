@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from basinscope import BasinscopeError, BasinscopeWarning
 from basinscope.integrations.hub.columns import Classes, read_documents, read_labelled, read_prose
-from basinscope.integrations.hub.text import read_text
+from basinscope.integrations.hub.text import read_passages, read_text
 
 STORY = "The café opened at nine.\nNobody came, so “we” left."
 CLASSES = Classes(["NEGATIVE", "POSITIVE"])
@@ -122,8 +122,17 @@ def test_json_is_known_by_its_content(saved, content, name):
     assert prose_in(saved(content, name)) == "Warm, and funny\n\nDull"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_passages_come_from_all_over_a_large_file(saved, encoding, pack):
+    text = "".join(f"Line {number} of the café's menu \U0001f60a.\n" for number in range(2000))
+    passages = read_passages(saved(pack(text.encode(encoding))), 10, 60, seed=0)
+    tenths = [round(10 * text.index(passage) / len(text) - 0.5) for passage in passages]
+    assert tenths == pytest.approx(range(10), abs=1)
+
+
 def prose_in(path):
-    return read_prose(path, 1000, text_column=None, encoding=None)
+    return read_prose(path, 1, 1000, 0, text_column=None, encoding=None)[0]
 
 
 def test_a_table_is_told_from_prose_by_its_header(saved):

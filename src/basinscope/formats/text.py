@@ -16,7 +16,7 @@ _TO_BE_NAMED = ("cp1251", "cp932", "gb18030")
 
 def decoded(content: bytes, path: Path, encoding: str | None = None, *, whole: bool = True) -> str:
     """The `normalised` text of a file's bytes. Unless `whole`, they may end inside a character."""
-    name = encoding or _encoding_of(content, path)
+    name = encoding or encoding_of(content, path)
     try:
         return normalised(codecs.getincrementaldecoder(name)().decode(content, final=whole))
     except LookupError as error:
@@ -36,7 +36,7 @@ def normalised(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\xa0", " "))
 
 
-def _encoding_of(content: bytes, path: Path) -> str:
+def encoding_of(content: bytes, path: Path) -> str:
     found = chardet.detect(
         content,
         max_bytes=len(content) + 1,

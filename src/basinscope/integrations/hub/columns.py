@@ -7,7 +7,7 @@ from pathlib import Path
 
 from basinscope.errors import BasinscopeError
 from basinscope.integrations.hub.tables import Row, is_table, plain_name, read_rows
-from basinscope.integrations.hub.text import read_text
+from basinscope.integrations.hub.text import passages_of, read_passages, read_text
 
 # In order of preference. Pairs come first: half of a pair would give a wrong loss in silence.
 _TEXT_NAMES: list[tuple[str, ...]] = [
@@ -21,6 +21,7 @@ _TEXT_NAMES: list[tuple[str, ...]] = [
 _LABEL_NAMES: list[tuple[str, ...]] = [
     (name,) for name in ("label", "labels", "class", "target", "sentiment", "category")
 ]
+_START_BYTES = 2**19  # Enough to tell a table from prose.
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,21 @@ class Classes:
         return None
 
 
-def read_prose(path: Path, limit: int, *, text_column: str | None, encoding: str | None) -> str:
-    """The first `limit` bytes of plain text, or all the text in a table."""
-    start = read_text(path, encoding=encoding, limit=limit)
+def read_prose(
+    path: Path,
+    number: int,
+    length: int,
+    seed: int,
+    *,
+    text_column: str | None,
+    encoding: str | None,
+) -> list[str]:
+    """Passages from all over plain text or the text in a table: see `passages_of`."""
+    start = read_text(path, encoding=encoding, limit=_START_BYTES)
     if text_column or is_table(path, start, _names(_TEXT_NAMES)):
-        return "\n\n".join(read_documents(path, text_column=text_column, encoding=encoding))
-    return start
+        documents = read_documents(path, text_column=text_column, encoding=encoding)
+        return passages_of("\n\n".join(documents), number, length, seed)
+    return read_passages(path, number, length, seed, encoding=encoding)
 
 
 def read_documents(path: Path, *, text_column: str | None, encoding: str | None) -> list[str]:

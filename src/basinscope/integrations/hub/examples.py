@@ -1,9 +1,12 @@
 """From text to padded tokens and their targets, for each task."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -14,29 +17,52 @@ from basinscope.integrations.hub.columns import read_prose
 IGNORED = -100  # The target that cross_entropy skips.
 MASKED_SHARE = 0.15
 _CHARACTERS_PER_TOKEN = 32  # Generous: prose has about four.
-_BYTES_PER_CHARACTER = 4
+_TORN_TOKENS = 4  # A passage may begin inside a word.
 
 Examples = dict[str, Tensor]
 
 
-def first_tokens(
-    path: Path, tokenizer: Any, count: int, *, text_column: str | None, encoding: str | None
-) -> list[int]:
-    """Up to `count` tokens from the start of a file. Of a large one, the rest is never read."""
-    characters = (count + 64) * _CHARACTERS_PER_TOKEN
-    limit = characters * _BYTES_PER_CHARACTER
-    text = read_prose(path, limit, text_column=text_column, encoding=encoding)
-    tokens = tokenizer(text[:characters], add_special_tokens=False, verbose=False)["input_ids"]
-    if len(tokens) < 2:
-        raise BasinscopeError(f"{path} has too little text: {len(tokens)} tokens. Give more.")
-    return tokens[:count]
+@dataclass(frozen=True)
+class Prose:
+    """A file of text, of which so many `tokens` are wanted."""
+
+    path: Path
+    tokens: int
+    seed: int = 0
+    text_column: str | None = None
+    encoding: str | None = None
+
+    def pieces(self, tokenizer: Any, length: int, overlap: int) -> list[list[int]]:
+        """Runs of `length` tokens and `overlap` more, from all over the text and in its order."""
+        number, width = ceil(self.tokens / length), length + overlap
+        passages = read_prose(
+            self.path,
+            number,
+            (width + _TORN_TOKENS) * _CHARACTERS_PER_TOKEN,
+            self.seed,
+            text_column=self.text_column,
+            encoding=self.encoding,
+        )
+        runs = tokenizer(passages, add_special_tokens=False, verbose=False)["input_ids"]
+        if (total := sum(map(len, runs))) < 2:
+            raise BasinscopeError(f"{self.path} has too little text: {total} tokens. Give more.")
+        if len(runs) > 1:
+            pieces = [run[_TORN_TOKENS:][:width] for run in runs]
+        else:
+            starts = list(range(0, total - overlap, length))
+            if len(starts) > number:  # Only whole windows, which leaves out a shorter last one.
+                whole = (total - overlap) // length
+                chosen = np.random.default_rng(self.seed).choice(whole, number, replace=False)
+                starts = sorted(length * chosen)
+            pieces = [runs[0][start : start + width] for start in starts]
+        pieces[-1] = pieces[-1][: self.tokens - (len(pieces) - 1) * length + overlap]
+        return [piece for piece in pieces if len(piece) > overlap]
 
 
-def causal_examples(tokens: list[int], tokenizer: Any, window: int) -> Examples:
-    """Consecutive windows, in which every token but the first is a target exactly once."""
+def causal_examples(prose: Prose, tokenizer: Any, window: int) -> Examples:
+    """Windows of consecutive tokens. No token is a target twice."""
     opening, _ = _special_tokens_around(tokenizer)
-    starts = range(0, len(tokens) - 1, length := _room_for_text(window, len(opening)))
-    pieces = [tokens[start : start + length + 1] for start in starts]
+    pieces = prose.pieces(tokenizer, _room_for_text(window, len(opening)), overlap=1)
     return _padded(
         [opening + piece[:-1] for piece in pieces],
         [[IGNORED] * len(opening) + piece[1:] for piece in pieces],
@@ -44,16 +70,15 @@ def causal_examples(tokens: list[int], tokenizer: Any, window: int) -> Examples:
     )
 
 
-def masked_examples(tokens: list[int], tokenizer: Any, window: int, seed: int) -> Examples:
-    """Consecutive windows, each with a seeded 15% of its tokens hidden and to be guessed."""
+def masked_examples(prose: Prose, tokenizer: Any, window: int) -> Examples:
+    """Such windows, each with a seeded 15% of its tokens hidden and to be guessed."""
     if tokenizer.mask_token_id is None:
         raise BasinscopeError("The tokenizer has no mask token, which task=masked needs.")
     opening, closing = _special_tokens_around(tokenizer)
     length = _room_for_text(window, len(opening) + len(closing))
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(prose.seed)
     inputs, targets = [], []
-    for start in range(0, len(tokens), length):
-        piece = tokens[start : start + length]
+    for piece in prose.pieces(tokenizer, length, overlap=0):
         row = opening + piece + closing
         answers = [IGNORED] * len(row)
         order = torch.randperm(len(piece), generator=generator) + len(opening)

@@ -13,8 +13,8 @@ from basinscope.integrations.hub.columns import Classes, read_labelled
 from basinscope.integrations.hub.examples import (
     IGNORED,
     Examples,
+    Prose,
     causal_examples,
-    first_tokens,
     labelled_examples,
     masked_examples,
 )
@@ -98,7 +98,7 @@ def hub_objective(model: str | Path, text: str | Path, **options: Any) -> Object
         Any of the following. None stands for the default.
 
         - `task`: `"causal"`, `"masked"` or `"classification"`; by default, the model's own.
-        - `tokens`: how many to take from the start of the text; 4,096, or what `examples` needs.
+        - `tokens`: how many to sample from all over the text; 4,096, or what `examples` needs.
         - `rows`: how many to sample from a classifier's table; 512, or `examples` if more.
         - `window`: the tokens in one example; 128, or the model's limit if that is lower.
         - `held_out`: a second file, for the held-out loss.
@@ -173,15 +173,10 @@ def _examples(file: Path, model: Any, tokenizer: Any, window: int, options: HubO
     if task == "classification":
         examples = labelled_examples(_rows(file, model, options), tokenizer, window)
     else:
-        # The first token of a causal text is never predicted.
-        count = options.token_count(window) + (task == "causal")
-        tokens = first_tokens(
-            file, tokenizer, count, text_column=options.text_column, encoding=options.encoding
-        )
-        if task == "causal":
-            examples = causal_examples(tokens, tokenizer, window)
-        else:
-            examples = masked_examples(tokens, tokenizer, window, options.seed)
+        tokens = options.token_count(window)
+        prose = Prose(file, tokens, options.seed, options.text_column, options.encoding)
+        make = causal_examples if task == "causal" else masked_examples
+        examples = make(prose, tokenizer, window)
     highest, known = int(examples["input_ids"].max()), model.config.get_text_config().vocab_size
     if highest >= known:
         raise BasinscopeError(
