@@ -6,10 +6,11 @@ import random
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import basinscope as bs
-from basinscope.batches import freezing, frozen
+from basinscope.batches import freezing, frozen, streams
 from basinscope.objective import batchnorm
 from basinscope.objective.landscape import landscape_of
 from tests.cases import CASES
@@ -103,8 +104,94 @@ def test_endless_data_needs_examples(monkeypatch):
     case = CASES["mlp"]()
     with pytest.raises(bs.BasinscopeError, match="Pass examples="):
         bs.Objective(case.model, case.loss, itertools.cycle(case.loader()))
+    monkeypatch.setattr(streams, "ENDLESS_BATCHES", 300)
     endless = itertools.cycle(case.loader())
-    assert bs.Objective(case.model, case.loss, endless, examples=50).examples == 50
+    with pytest.warns(bs.BasinscopeWarning, match="taken to be endless"):
+        assert bs.Objective(case.model, case.loss, endless, examples=50).examples == 50
+
+
+def numbered(rows):
+    return torch.as_tensor(rows, dtype=torch.float32).reshape(-1, 1), torch.zeros(len(rows), 1)
+
+
+def drawn_from(data, examples, seed=0):
+    options = {"examples": examples, "seed": seed, "batch_size": None, "dtype": torch.float32}
+    return torch.cat([x for x, _ in freezing.freeze(data, "data", **options).cut()]).flatten()
+
+
+def test_an_endless_stream_that_drifts_is_refused(monkeypatch):
+    monkeypatch.setattr(streams, "ENDLESS_SECONDS", 0)
+    with pytest.raises(bs.BasinscopeError, match="change along the way"):
+        drawn_from((numbered([row]) for row in itertools.count()), 20)
+
+
+class Numbers(Dataset):
+    def __init__(self, length):
+        self.length, self.reads = length, 0
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return torch.tensor([float(index)]), torch.zeros(1)
+
+
+def batches_of(rows):
+    return (numbered(part) for part in torch.arange(rows).split(25))
+
+
+LONG = {
+    "generator": batches_of,
+    "list": lambda rows: list(batches_of(rows)),
+    "list with a small first batch": lambda rows: [numbered([0]), *batches_of(rows)],
+    "stream of examples": lambda rows: Stream(zip(*numbered(range(rows)), strict=True)),
+    "loader of a stream": lambda rows: DataLoader(Stream(batches_of(rows)), None),
+    "loader": lambda rows: DataLoader(Numbers(rows), 25),
+    "loader with a sampler": lambda rows: DataLoader(Numbers(rows), 25, sampler=range(rows)),
+}
+
+
+@pytest.mark.parametrize("form", LONG)
+def test_a_subset_is_uniform_over_data_of_any_length(form, monkeypatch):
+    monkeypatch.setattr(freezing, "MAX_EXAMPLES", 500)
+    drawn = [drawn_from(LONG[form](3000), 40, seed) for seed in range(8)]
+    assert {len(each) for each in drawn} == {40}
+    assert stats.kstest(torch.cat(drawn) / 3000, "uniform").pvalue > 0.001
+
+
+def test_a_loader_of_a_billion_rows_reads_the_chosen_ones():
+    rows = Numbers(10**9)
+    assert drawn_from(DataLoader(rows, 8, shuffle=True), 30).max() > 5e8
+    assert rows.reads == 30
+
+
+class Counted(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __iter__(self):
+        return map(self.rows.__getitem__, range(len(self.rows)))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "examples"),
+    [
+        (lambda rows: rows, None),
+        (lambda rows: rows, freezing.MAX_EXAMPLES + 1),
+        (lambda rows: DataLoader(rows, 1000), None),
+        (lambda rows: DataLoader(rows, None), None),
+        (Counted, None),
+    ],
+)
+def test_data_with_a_length_past_the_limit_is_refused_unread(wrap, examples):
+    rows = Numbers(freezing.MAX_EXAMPLES + 2)
+    with pytest.raises(bs.BasinscopeError, match="too large"):
+        drawn_from(wrap(rows), examples)
+    assert rows.reads == 0
 
 
 def test_what_does_not_fit_in_memory_goes_to_disk(monkeypatch):

@@ -5,15 +5,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any
+from math import ceil
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from basinscope.batches import nested, objects
 from basinscope.batches.frozen import FrozenData, count, even_sizes, rebatched, store
+from basinscope.batches.streams import sample_of
 from basinscope.errors import BasinscopeError, brief
 from basinscope.runtime.devices import in_precision
 from basinscope.runtime.switches import seeded
@@ -22,8 +32,12 @@ MAX_EXAMPLES = 2_000_000
 MAX_BATCHES = 100_000
 MAX_BYTES = 16 * 2**30
 DEFAULT_BATCH_SIZE = 128
-# A stream has no length to choose from, so the subset comes from this many times its size.
-STREAM_POOL = 8
+
+
+class _Source(NamedTuple):
+    batches: Iterable[Any]
+    length: int | None  # In batches, if it is known.
+    is_given: bool  # Whether the user made the batches.
 
 
 def freeze(
@@ -42,8 +56,7 @@ def freeze(
             generator.manual_seed(seed)
         try:
             source = _source(data, name, examples, seed, batch_size or DEFAULT_BATCH_SIZE)
-            batches = _limited(source, name, examples, dtype)
-            frozen = store(rebatched(batches, batch_size) if batch_size else batches)
+            frozen = _read(source, name, examples, seed, batch_size, dtype)
         except BasinscopeError:
             raise
         except Exception as error:
@@ -53,6 +66,7 @@ def freeze(
             f"{name} is empty: it gave no examples. Is it a generator that was used before, "
             "or a loader with drop_last=True and less than one batch?"
         )
+    _require_room(name, examples=min(frozen.examples, examples or 0))
     return frozen.subset(examples, seed) if examples else frozen
 
 
@@ -86,20 +100,21 @@ def _generators(data: Any) -> list[torch.Generator]:
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-def _source(data: Any, name: str, examples: int | None, seed: int, size: int) -> Iterable[Any]:
+def _source(data: Any, name: str, examples: int | None, seed: int, size: int) -> _Source:
     if _is_arrays(data):
         return _from_arrays(data, name, examples, seed, size)
     if isinstance(data, IterableDataset):
-        return _from_stream(data, size)
+        return _from_stream(data, name, examples, size)
     if isinstance(data, Dataset) or _is_table(data):
-        order = _choose(len(data), examples, seed)
-        return DataLoader(data, batch_size=size, sampler=order.tolist())
+        order = _choose(len(data), name, examples, seed)
+        loader = DataLoader(data, batch_size=size, sampler=order.tolist())
+        return _Source(loader, len(loader), is_given=False)
     if isinstance(data, DataLoader):
-        return _from_loader(data, examples, seed)
+        data = _from_loader(data, name, examples, seed)
     if isinstance(data, Iterable) and not isinstance(
         data, str | bytes | Tensor | np.ndarray | Mapping
     ):
-        return data
+        return _Source(data, _length(data), is_given=True)
     raise BasinscopeError(
         f"{name} is a {type(data).__name__}. Give a pair (inputs, targets) of tensors or arrays, "
         "a Dataset, a DataLoader or an iterable of batches."
@@ -119,14 +134,22 @@ def _is_table(data: Any) -> bool:
     return hasattr(data, "__getitems__") and isinstance(data, Sized)
 
 
-def _choose(total: int, examples: int | None, seed: int) -> Tensor:
+def _length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):  # A loader has one only if its data set has.
+        return None
+
+
+def _choose(total: int, name: str, examples: int | None, seed: int) -> Tensor:
+    _require_room(name, examples=min(total, examples or total))
     if examples is None or examples >= total:
-        return torch.arange(min(total, MAX_EXAMPLES + 1))
+        return torch.arange(total)
     chosen = np.random.default_rng(seed).choice(total, examples, replace=False)
     return torch.from_numpy(np.sort(chosen))
 
 
-def _from_arrays(data: Any, name: str, examples: int | None, seed: int, size: int) -> Iterator[Any]:
+def _from_arrays(data: Any, name: str, examples: int | None, seed: int, size: int) -> _Source:
     def column(part: Any) -> Any:
         is_numbers = isinstance(part, list) and part and isinstance(part[0], int | float)
         return np.asarray(part) if is_numbers else part
@@ -138,53 +161,44 @@ def _from_arrays(data: Any, name: str, examples: int | None, seed: int, size: in
             f"The parts of {name} have {' and '.join(map(str, lengths))} rows. "
             "They need one row for each example."
         )
-    order = _choose(lengths[0], examples, seed)
-    for index in order.split(even_sizes(len(order), size)):
-        yield nested.map_leaves(
-            lambda leaf, i=index: (
-                leaf[i.numpy()] if isinstance(leaf, np.ndarray) else nested.take(leaf, i)
-            ),
-            data,
+    order = _choose(lengths[0], name, examples, seed)
+    sizes = even_sizes(len(order), size)
+
+    def batch(rows: Tensor) -> Any:
+        return nested.map_leaves(
+            lambda x: x[rows.numpy()] if isinstance(x, np.ndarray) else nested.take(x, rows), data
         )
 
+    return _Source(map(batch, order.split(sizes)), len(sizes), is_given=False)
 
-def _from_stream(data: IterableDataset[Any], size: int) -> Iterator[Any]:
+
+def _from_stream(data: IterableDataset[Any], name: str, examples: int | None, size: int) -> _Source:
     """Such a data set yields examples, or batches if its inputs and targets agree on rows.
 
     The two look alike for sequences, whose targets are as long as their inputs. So only inputs
     with more axes than their targets are taken for batches.
     """
+    length = _length(data)
+    _require_room(name, examples=min(length or 0, examples or length or 0))
     items = iter(data)
     head = list(islice(items, 1))
+    items = chain(head, items)
     axes = [getattr(leaf, "ndim", 0) for leaf in nested.leaves(head)]
     if head and (nested.rows(head[0]) or 0) > 1 and axes[0] > axes[-1] >= 1:
-        yield from chain(head, items)
-        return
-    items = chain(head, items)
-    while examples := list(islice(items, size)):
-        yield default_collate(examples)
+        return _Source(items, length, is_given=True)
+    batches = map(default_collate, iter(lambda: list(islice(items, size)), []))
+    return _Source(batches, length and ceil(length / size), is_given=False)
 
 
-def _from_loader(loader: DataLoader[Any], examples: int | None, seed: int) -> Iterable[Any]:
+def _from_loader(loader: DataLoader[Any], name: str, examples: int | None, seed: int) -> Any:
     """Load only the chosen examples, and leave the loader's own workers alone."""
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         return loader
     if type(loader).__iter__ is not DataLoader.__iter__:
         return loader
-    plan: list[list[Any]] = []
-    planned = 0
-    for indices in loader.batch_sampler:
-        plan.append(list(indices))
-        planned += len(plan[-1])
-        if planned > MAX_EXAMPLES:
-            break
-    if examples is not None and examples < planned:
-        everything = list(chain.from_iterable(plan))
-        chosen = iter([everything[i] for i in _choose(planned, examples, seed).tolist()])
-        plan = [list(islice(chosen, size)) for size in even_sizes(examples, len(plan[0]))]
     return DataLoader(
         loader.dataset,
-        batch_sampler=plan,
+        batch_sampler=_plan(loader, name, examples, seed),
         collate_fn=loader.collate_fn,
         num_workers=loader.num_workers,
         worker_init_fn=loader.worker_init_fn,
@@ -192,31 +206,86 @@ def _from_loader(loader: DataLoader[Any], examples: int | None, seed: int) -> It
     )
 
 
-def _limited(
-    source: Iterable[Any], name: str, examples: int | None, dtype: torch.dtype
-) -> Iterator[Any]:
-    try:
-        expected = len(source)  # type: ignore[arg-type]
-    except TypeError:
-        expected = 0
+def _plan(loader: Any, name: str, examples: int | None, seed: int) -> list[list[Any]]:
+    """The indices of each batch. Only the sampler runs, and of the usual ones not even that."""
+    sampler, rows = loader.batch_sampler, _length(loader.dataset) or 0
+    is_uniform = type(sampler) is BatchSampler and (
+        type(sampler.sampler) in (SequentialSampler, RandomSampler)
+    )
+    if is_uniform and len(sampler.sampler) > MAX_EXAMPLES:
+        _require_room(name, examples=examples or len(sampler.sampler))
+        order = _choose(len(sampler.sampler.data_source), name, examples, seed)
+        return [indices.tolist() for indices in order.split(sampler.batch_size)]
+    plan: list[list[Any]] = []
+    planned, rest = 0, iter(sampler)
+    while planned <= MAX_EXAMPLES and (indices := next(rest, None)) is not None:
+        plan.append(list(indices))
+        planned += len(plan[-1])
+    _require_room(name, examples=min(planned, examples or planned))
+    if examples is None or examples >= planned:
+        return plan
+    pool = list(chain.from_iterable(plan))
+    if MAX_EXAMPLES < planned < rows:  # A sampler that has passed more may repeat without end.
+        stream = (torch.tensor(list(indices), device="cpu") for indices in chain(plan, rest))
+        pool = torch.cat(sample_of(stream, name, examples, seed, _length(sampler))).tolist()
+    chosen = iter([pool[i] for i in _choose(len(pool), name, examples, seed).tolist()])
+    return [list(islice(chosen, size)) for size in even_sizes(examples, len(plan[0]))]
+
+
+def _read(
+    source: _Source,
+    name: str,
+    examples: int | None,
+    seed: int,
+    batch_size: int | None,
+    dtype: torch.dtype,
+) -> FrozenData:
+    """All of the source, or with `examples` enough of it to choose from."""
+    if examples is None:
+        _require_room(name, batches=source.length or 0)
+    batches: Iterator[Any] = filter(count, (_own_copy(raw, dtype) for raw in source.batches))
+    if (first := next(batches, None)) is None:
+        return FrozenData(())
+    batches, size = chain([first], batches), count(first)
+    # A known length lets the first batch speak for all but the last, which may be shorter.
+    length = max((source.length or 0) - 1, 1)
+    expected = length * size, length, length * nested.size_in_bytes(first)
+    if examples is None or examples >= expected[0]:
+        _require_room(name, *expected)
+
+    def stored(batches: Iterable[Any]) -> FrozenData:
+        frozen = store(rebatched(batches, batch_size) if batch_size else batches)
+        return frozen.marked(is_given=source.is_given and batch_size in (None, size))
+
+    if examples is None or (source.length is not None and _fits(*expected)):
+        frozen = stored(_while_they_fit(batches, name, may_stop=examples is not None))
+        if examples is None or (following := next(batches, None)) is None:
+            return frozen
+        batches = chain(frozen.cut(), [following], batches)
+    return stored(sample_of(batches, name, examples, seed, source.length))
+
+
+def _while_they_fit(batches: Iterable[Any], name: str, *, may_stop: bool) -> Iterator[Any]:
     drawn = size = 0
-    for number, raw in enumerate(source, start=1):
-        batch = _own_copy(raw, dtype)
+    for number, batch in enumerate(batches, start=1):
         drawn, size = drawn + count(batch), size + nested.size_in_bytes(batch)
-        # A known length lets the refusal come after one batch.
-        scale = max(expected - 1, 1) if number == 1 and examples is None else 1
-        if number * scale > MAX_BATCHES or drawn * scale > MAX_EXAMPLES or size * scale > MAX_BYTES:
-            if examples is not None and drawn > examples:
-                return
-            raise BasinscopeError(
-                f"{name} is too large to freeze: the limits are {MAX_EXAMPLES:,} examples, "
-                f"{MAX_BATCHES:,} batches and {MAX_BYTES // 2**30} GiB. "
-                "Pass examples=2048, say, to take a seeded subset."
-            )
-        if count(batch):
-            yield batch
-        if examples is not None and not expected and drawn >= STREAM_POOL * examples:
+        yield batch
+        if may_stop and not _fits(drawn, number, size):
             return
+        _require_room(name, drawn, number, size)
+
+
+def _fits(examples: int, batches: int, size: int) -> bool:
+    return examples <= MAX_EXAMPLES and batches <= MAX_BATCHES and size <= MAX_BYTES
+
+
+def _require_room(name: str, examples: int = 0, batches: int = 0, size: int = 0) -> None:
+    if not _fits(examples, batches, size):
+        raise BasinscopeError(
+            f"{name} is too large to freeze: the limits are {MAX_EXAMPLES:,} examples, "
+            f"{MAX_BATCHES:,} batches and {MAX_BYTES // 2**30} GiB. "
+            "Pass examples=2048, say, to take a seeded subset."
+        )
 
 
 def _own_copy(batch: Any, dtype: torch.dtype) -> Any:

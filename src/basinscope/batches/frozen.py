@@ -1,10 +1,10 @@
 """Frozen batches: the data of an objective, drawn once and never again."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,13 @@ from torch import Tensor
 
 from basinscope.batches import nested, objects
 from basinscope.batches.fingerprints import fingerprint
+from basinscope.batches.rows import features, order_shows, row_keys
 from basinscope.errors import BasinscopeError
 from basinscope.runtime.devices import available_bytes
 
 BLOCK_BYTES = 64 * 2**20
 MEMORY_SHARE = 0.25
+_LEAST_UNSEEN = 16  # Examples; and a quarter as many batches that cannot be cut.
 
 
 def count(batch: Any) -> int:
@@ -62,6 +64,7 @@ class Block:
     content: Any
     sizes: tuple[int, ...]
     is_whole: bool = False  # One batch, of which the model cannot take a part.
+    is_given: bool = False  # Whether the user put these examples together in batches.
 
     @property
     def examples(self) -> int:
@@ -84,6 +87,8 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class FrozenData:
+    """Its *units* are its examples, or its batches if those cannot be cut."""
+
     blocks: tuple[Block, ...]
 
     @cached_property
@@ -93,6 +98,18 @@ class FrozenData:
     @cached_property
     def divisible(self) -> bool:
         return all(block.divisible for block in self.blocks)
+
+    @cached_property
+    def units(self) -> int:
+        return self.examples if self.divisible else len(self.cut())
+
+    @property
+    def is_given(self) -> bool:
+        return all(block.is_given for block in self.blocks)
+
+    @cached_property
+    def has_one_shape(self) -> bool:
+        return self.divisible and len(set(self._shapes)) == 1
 
     @cached_property
     def fingerprint(self) -> str:
@@ -108,32 +125,133 @@ class FrozenData:
         return FrozenData(tuple(blocks))
 
     def head(self, examples: int) -> Any:
+        """A batch for timing. Its examples may be all alike: `few` gives a fair one."""
         block = self.blocks[0]
         return nested.take(block.content, slice(examples)) if block.divisible else block.content
+
+    def few(self, examples: int) -> Any:
+        """One batch of up to so many examples, from all over the largest block."""
+        block = max(self.blocks, key=lambda block: block.examples)
+        return nested.take(block.content, _order(block.examples, 0)[:examples].sort().values)
+
+    def gather(self, rows: Tensor) -> Iterator[tuple[Tensor, Any]]:
+        """These rows with their examples: one batch, or one for each run of blocks of a shape."""
+        owners = torch.bucketize(rows, self._starts, right=True) - 1
+        for _, run in groupby(owners.unique().tolist(), self._shapes.__getitem__):
+            places = {owner: (owners == owner).nonzero()[:, 0] for owner in run}
+            batch = nested.concatenate(
+                [
+                    nested.take(self.blocks[owner].content, rows[own] - self._starts[owner])
+                    for owner, own in places.items()
+                ]
+            )
+            ordered, back = torch.cat(list(places.values())).sort()
+            yield rows[ordered], batch if len(places) == 1 else nested.take(batch, back)
+
+    def take(self, units: Tensor) -> "FrozenData":
+        """These units in batches of the same size, and in that order as far as shapes allow."""
+        if not self.divisible:
+            blocks = self.whole().blocks
+            return FrozenData(tuple(blocks[unit] for unit in units.tolist()))
+        if not self.has_one_shape:
+            units = units[torch.bucketize(units, self._starts, right=True).argsort(stable=True)]
+        chunks = units.split(max(block.examples for block in self.blocks))
+        batches = (batch for chunk in chunks for _, batch in self.gather(chunk))
+        size = max(max(block.sizes) for block in self.blocks)
+        return store(rebatched(batches, size)).marked(is_given=self.is_given)
 
     def subset(self, examples: int, seed: int) -> "FrozenData":
         """A seeded choice of examples, in their order and in batches of the same size."""
         if examples >= self.examples:
             return self
-        generator = torch.Generator().manual_seed(seed)
+        order = _order(self.units, seed)
+        if self.divisible:
+            return self.take(order[:examples].sort().values)
+        sizes = torch.tensor(list(map(count, self.cut())), device="cpu")[order]
+        return self.take(order[sizes.cumsum(0) - sizes < examples].sort().values)
+
+    def split(self, shares: Sequence[float], seed: int) -> list[Tensor]:
+        """Seeded, shuffled parts of the units. The copies of a unit stay in one part."""
+        order = _order(self.units, seed)
+        places = _order(self.distinct, seed).argsort()[self._originals[order]]
+        edges = (round(self.distinct * share) for share in accumulate(shares, initial=0.0))
+        return [order[(start <= places) & (places < stop)] for start, stop in pairwise(edges)]
+
+    def deal(self, parts: int, seed: int) -> list[Tensor]:
+        """Equal parts as from `split`, each in the order of the data."""
+        hands = (_order(self.distinct, seed) % parts)[self._originals]
+        return [(hands == part).nonzero()[:, 0] for part in range(parts)]
+
+    @cached_property
+    def distinct(self) -> int:
+        """How many different units there are."""
+        return int(self._originals.max()) + 1
+
+    def distinct_among(self, units: Tensor) -> int:
+        return len(self._originals[units].unique())
+
+    @property
+    def repetition(self) -> float:
+        """The factor by which copies of units raise the variance of a mean (Kish, 1965)."""
+        return float(self._originals.bincount().square().sum()) / self.units
+
+    def without_copies(self) -> "FrozenData":
+        firsts = torch.from_numpy(np.unique(self._originals.numpy(), return_index=True)[1])
+        return self if self.distinct == self.units else self.take(firsts)
+
+    def unseen_in(self, other: "FrozenData") -> "FrozenData | None":
+        """The units of which `other` has no copy. None if too few are left to judge anything."""
+        new = torch.from_numpy(np.flatnonzero(~np.isin(self._keys, other._keys)))
+        if len(new) == self.units:
+            return self
+        least = _LEAST_UNSEEN if self.divisible else _LEAST_UNSEEN // 4
+        return self.take(new) if self.distinct_among(new) >= least else None
+
+    @cached_property
+    def is_ordered(self) -> bool:
+        """Whether neighbours are more alike than chance makes them, as in sorted data."""
         if not self.divisible:
-            batches = self.cut()
-            order = torch.randperm(len(batches), generator=generator).tolist()
-            totals = accumulate((count(batches[index]) for index in order), initial=0)
-            chosen = [
-                index for index, total in zip(order, totals, strict=False) if total < examples
-            ]
-            kept = store(batches[index] for index in sorted(chosen))
-            return kept.whole() if self.blocks[0].is_whole or kept.divisible else kept
-        keep = torch.zeros(self.examples, dtype=torch.bool)
-        keep[torch.randperm(self.examples, generator=generator)[:examples]] = True
-        masks = keep.split([block.examples for block in self.blocks])
-        parts = (
-            nested.take(block.content, mask.nonzero()[:, 0])
-            for block, mask in zip(self.blocks, masks, strict=True)
-            if mask.any()
+            return False
+        runs = (4**power for power in range(1, self.examples.bit_length() // 2 + 1))
+        cuts = [even_sizes(self.examples, run) for run in runs]
+        cuts.append([size for block in self.blocks for size in block.sizes])
+        return order_shows(features([block.content for block in self.blocks]), cuts)
+
+    def shuffled(self, seed: int) -> tuple["FrozenData", Tensor]:
+        """Batches of the same sizes and shapes, dealt anew, and where their rows came from."""
+        rows = torch.arange(self.examples, device="cpu")
+        sizes = [block.examples for block in self.blocks]
+        shapes = torch.tensor(self._shapes, device="cpu").repeat_interleave(self._starts.diff())
+        order = _order(self.examples, seed)
+        rows[shapes.argsort(stable=True)] = order[shapes[order].argsort(stable=True)]
+        blocks = (
+            Block(nested.concatenate([batch for _, batch in self.gather(own)]), block.sizes)
+            for block, own in zip(self.blocks, rows.split(sizes), strict=True)
         )
-        return store(rebatched(parts, max(max(block.sizes) for block in self.blocks)))
+        return _kept(blocks), rows
+
+    def marked(self, *, is_given: bool) -> "FrozenData":
+        return FrozenData(tuple(replace(block, is_given=is_given) for block in self.blocks))
+
+    @cached_property
+    def _starts(self) -> Tensor:
+        return torch.tensor([0, *(b.examples for b in self.blocks)], device="cpu").cumsum(0)
+
+    @cached_property
+    def _shapes(self) -> list[int]:
+        return _numbered(nested.signature(block.content) for block in self.blocks)
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        """Equal for the copies of a unit."""
+        if self.divisible:
+            return np.fromiter((k for b in self.blocks for k in row_keys(b.content)), np.int64)
+        return np.array([int(fingerprint(nested.leaves(b))[:15], 16) for b in self.cut()])
+
+    @cached_property
+    def _originals(self) -> Tensor:
+        """The number of each unit among the distinct ones."""
+        return torch.tensor(_numbered(self._keys.tolist()), device="cpu")
 
     def resident_on(self, device: torch.device) -> "FrozenData":
         """On the device if it fits there; otherwise each batch travels when it is used."""
@@ -146,6 +264,16 @@ class FrozenData:
                 for block in self.blocks
             )
         )
+
+
+def _order(units: int, seed: int) -> Tensor:
+    return torch.randperm(units, generator=torch.Generator().manual_seed(seed), device="cpu")
+
+
+def _numbered(values: Iterable[Hashable]) -> list[int]:
+    """Equal values get one number, in the order in which they first come."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(value, len(numbers)) for value in values]
 
 
 def rebatched(batches: Iterable[Any], size: int) -> Iterator[Any]:
@@ -173,16 +301,17 @@ def rebatched(batches: Iterable[Any], size: int) -> Iterator[Any]:
 
 
 def store(batches: Iterable[Any]) -> FrozenData:
-    """Keep batches in memory while they fit in a share of it, and on disk after that."""
-    room = MEMORY_SHARE * available_bytes("cpu")
-    blocks = []
-    for group in _alike(batches):
-        content = nested.concatenate(group)
-        room -= nested.size_in_bytes(content)
-        if room < 0:
-            content = nested.map_tensors(_on_disk, content)
-        blocks.append(Block(content, tuple(map(count, group))))
-    return FrozenData(tuple(blocks))
+    return _kept(Block(nested.concatenate(g), tuple(map(count, g))) for g in _alike(batches))
+
+
+def _kept(blocks: Iterable[Block]) -> FrozenData:
+    """In memory while they fit in a share of it, and on disk after that."""
+    room, kept = MEMORY_SHARE * available_bytes("cpu"), []
+    for block in blocks:
+        room -= nested.size_in_bytes(block.content)
+        content = block.content if room >= 0 else nested.map_tensors(_on_disk, block.content)
+        kept.append(replace(block, content=content))
+    return FrozenData(tuple(kept))
 
 
 def _alike(batches: Iterable[Any]) -> Iterator[list[Any]]:

@@ -32,7 +32,7 @@ class Groups:
 
     def __init__(self, batch_weights: BatchWeights, batches: list[WeightedBatch], seed: int):
         self.are_cut_anew = len(batches) < LEAST_BATCHES and batch_weights.any_cut
-        self.batches = _shuffled(batch_weights, seed) if self.are_cut_anew else batches
+        self.batches = _shuffled(batch_weights.mixed, seed) if self.are_cut_anew else batches
         summed = "loss" in batch_weights.summed
         sizes = np.array([count(each.batch) if summed else each.share for each in self.batches])
         self.weights = sizes / sizes.sum()

@@ -11,7 +11,6 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from basinscope.batches import nested
 from basinscope.batches.frozen import count
 from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
 from basinscope.errors import BasinscopeError
@@ -119,7 +118,7 @@ def _groups(landscape: Landscape, number: int) -> _Groups:
         batches = [partial(_batches_of, weighing, rows) for rows in members]
         parts = [shares[rows] for rows in members]
     else:
-        frozen = weighing.weighted_batches()
+        frozen = weighing.mixed.weighted_batches()
         batches = [partial(list, [weighted]) for weighted in frozen]
         parts = list(shares.split([count(weighted.batch) for weighted in frozen]))
     totals = np.array([float(part.sum()) for part in parts])
@@ -127,16 +126,12 @@ def _groups(landscape: Landscape, number: int) -> _Groups:
 
 
 def _batches_of(weighing: BatchWeights, rows: Tensor) -> Iterator[WeightedBatch]:
-    start = 0
-    for block in weighing.data.blocks:
-        inside = rows[(rows >= start) & (rows < start + block.examples)]
-        size = weighing.batch_size or max(block.sizes)
-        for part in inside.tensor_split(max(math.ceil(len(inside) / size), 1)):
+    size = weighing.batch_size or max(max(block.sizes) for block in weighing.data.blocks)
+    for some in rows.tensor_split(math.ceil(len(rows) / size)):
+        for part, batch in weighing.data.gather(some):
             if share := float(weighing.shares["loss"][part].sum()):
                 share = 1.0 if "loss" in weighing.summed else share
-                batch = nested.take(block.content, part - start)
                 yield WeightedBatch(batch, share, draw=2 * int(part[0]))
-        start += block.examples
 
 
 @dataclass(frozen=True)

@@ -259,7 +259,7 @@ class Recovery:
                     length = next_length({t: each.loss for t, each in line.items()}, longest)
                     advance()
         after = shown_before if weights is None else self._showing.measure(weights)[""]
-        gain = paired_gain(shown_before, after)
+        gain = paired_gain(shown_before, after, self._showing.data)
         samples, lengths = Samples(len(lines[best[0]])), sorted(lines[best[0]])
         for place, length in enumerate(lengths):
             samples.put(place, {"": lines[best[0]][length]})

@@ -1,16 +1,13 @@
 """Trying other weights on other examples: disjoint parts of the data, and paired gains."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
-import torch
 
-from basinscope.batches import nested
-from basinscope.batches.frozen import FrozenData, count, rebatched, store
+from basinscope.batches.frozen import FrozenData, count
 from basinscope.linalg.sampling import t_factor
 from basinscope.objective.landscape import Landscape
-from basinscope.objective.measurement import Measurement, standard_error
+from basinscope.objective.measurement import Measurement, error_with_copies
 
 _LEAST_IN_A_PART = 2  # Batch norm needs two examples, and so does an error.
 
@@ -22,26 +19,12 @@ def disjoint_parts(landscape: Landscape, parts: int, examples: int) -> list[Land
     """
     wanted = parts * max(examples, _LEAST_IN_A_PART)
     data = landscape.variant(examples=wanted).data
-    if not data.divisible and len(data.cut()) < parts:
+    if not data.divisible and data.units < parts:
         widest = max(map(count, landscape.data.cut()))
         data = landscape.variant(examples=parts * widest).data
-    units = data.examples if data.divisible else len(data.cut())
-    if units < parts * (_LEAST_IN_A_PART if data.divisible else 1):
+    if data.distinct < parts * (_LEAST_IN_A_PART if data.divisible else 1):
         return None
-    labels = torch.randperm(units, generator=torch.Generator().manual_seed(landscape.seed)) % parts
-    return [landscape.with_data(_chosen(data, labels == part)) for part in range(parts)]
-
-
-def _chosen(data: FrozenData, mask: torch.Tensor) -> FrozenData:
-    if not data.divisible:
-        return store(batch for batch, kept in zip(data.cut(), mask, strict=True) if kept).whole()
-    starts = accumulate((block.examples for block in data.blocks), initial=0)
-    rows = (
-        (block, mask[start : start + block.examples].nonzero()[:, 0])
-        for block, start in zip(data.blocks, starts, strict=False)
-    )
-    pieces = (nested.take(block.content, index) for block, index in rows if len(index))
-    return store(rebatched(pieces, max(max(block.sizes) for block in data.blocks)))
+    return [landscape.with_data(data.take(units)) for units in data.deal(parts, landscape.seed)]
 
 
 @dataclass(frozen=True)
@@ -54,10 +37,10 @@ class Gain:
     high: float
 
 
-def paired_gain(before: Measurement, after: Measurement) -> Gain:
+def paired_gain(before: Measurement, after: Measurement, data: FrozenData) -> Gain:
     """From the differences example by example, which vary far less than the losses do."""
     with np.errstate(invalid="ignore"):
         value = before.loss - after.loss
-        se = float(standard_error(before.values - after.values, before.shares))
-    margin = se * t_factor(max(len(before.shares), 2))
+        se, units = error_with_copies(before.values - after.values, before.shares, data)
+    margin = se * t_factor(max(round(units), 2))
     return Gain(value, se, value - margin, value + margin)

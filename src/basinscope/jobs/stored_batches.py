@@ -1,6 +1,7 @@
 """Data that a second draw would not repeat is stored, and a resume goes on with that."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from basinscope.batches import nested
-from basinscope.batches.frozen import Block, FrozenData, count
+from basinscope.batches.frozen import FrozenData, count
 from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
 from basinscope.jobs.identities import OTHER_OUTPUT
 from basinscope.jobs.store import write
@@ -78,8 +79,8 @@ def _restored(blocks: list[Any], like: FrozenData) -> FrozenData:
         remaining = iter(leaves)
         return nested.map_leaves(lambda _: next(remaining), like.blocks[0].content)
 
-    whole = like.blocks[0].is_whole
-    return FrozenData(tuple(Block(rebuilt(each), tuple(sizes), whole) for each, sizes in blocks))
+    first = like.blocks[0]
+    return FrozenData(tuple(replace(first, content=rebuilt(b), sizes=tuple(s)) for b, s in blocks))
 
 
 def _profile(data: FrozenData) -> Array:

@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +42,16 @@ class BatchWeights:
     per_example: bool  # Whether the loss can be had for each example, or only for each batch.
     any_cut: bool  # Whether every batch size gives the same values.
     batch_size: int | None  # One that is known to work; None means the frozen batches.
+    mixing_seed: int | None = None  # None if the rows must stay where they are.
+
+    @cached_property
+    def mixed(self) -> "BatchWeights":
+        """The same total from batches that are each a fair sample, for work that reads one."""
+        if self.mixing_seed is None or not self.data.is_ordered:
+            return self
+        data, rows = self.data.shuffled(self.mixing_seed)
+        shares = {name: each[rows] for name, each in self.shares.items()}
+        return replace(self, data=data, shares=shares, mixing_seed=None)
 
     def weighted_batches(self, batch_size: int | None = None) -> list[WeightedBatch]:
         batches = self.data.cut(batch_size if batch_size and self.any_cut else self.batch_size)
@@ -55,11 +66,44 @@ class BatchWeights:
         return weighted_batches
 
 
+class _Found(NamedTuple):
+    weights: BatchWeights
+    is_coupled: bool  # Whether the loss of an example depends on its batch, batch norm aside.
+    warning: str
+
+
 @torch.no_grad()
 def find_batch_weights(
-    replica: Replica, data: FrozenData, mode: str, size: int, size_is_fixed: bool
+    replica: Replica,
+    data: FrozenData,
+    mode: str,
+    size: int,
+    size_is_fixed: bool,
+    keeps_batches: bool,
 ) -> BatchWeights:
-    """With the replica where it stands. It warns if the cut into batches matters."""
+    """With the replica where it stands. It warns if the cut into batches matters.
+
+    Where it does, sorted data is mixed first, unless the batches are the user's own and matter
+    by the user's choice. `keeps_batches` says that batch statistics were such a choice.
+    """
+    weights, is_coupled, warning = _found(replica, data, mode, size, size_is_fixed)
+    by_batch = mode == "batch" and bool(replica.norm_layers)
+    stays = data.is_given and (is_coupled or (keeps_batches if by_batch else bool(warning)))
+    may_mix = data.divisible and not stays and (not is_coupled or _is_symmetric(replica, data))
+    cut_shows = by_batch or warning or replica.mode.draws or not weights.per_example
+    if may_mix and not cut_shows:
+        weights = replace(weights, mixing_seed=replica.seed)
+    elif may_mix and len(data.cut(weights.batch_size)) > 1 and data.is_ordered:
+        mixed = data.shuffled(replica.seed)[0]
+        weights, _, warning = _found(replica, mixed, mode, size, size_is_fixed)
+        if warning:
+            warning += " Sorted rows were shuffled first. To keep them together, give a DataLoader."
+    if warning:
+        warnings.warn(warning, BasinscopeWarning, stacklevel=2)
+    return weights
+
+
+def _found(replica: Replica, data: FrozenData, mode: str, size: int, size_is_fixed: bool) -> _Found:
     by_batch = mode == "batch" and bool(replica.norm_layers)
     with replica.running():
         independent = data.divisible and examples_are_independent(replica, data, size)
@@ -72,7 +116,7 @@ def find_batch_weights(
         if independent or (by_batch and data.divisible):
             shares = _shares_by_example(replica, data.cut(cut))
     per_example, unexplained = shares["loss"] is not None, [n for n in shares if shares[n] is None]
-    weighting = "their sizes"
+    weighting, is_coupled, warning = "their sizes", not independent, ""
     if unexplained:
         with replica.running():
             adds_up = not independent or per_example or _halves_add_up(replica, data, size)
@@ -82,6 +126,7 @@ def find_batch_weights(
             weights = _denominators(replica, data.cut(cut))
         if weights is None or not adds_up:
             cut, weights = None, list(map(count, data.cut()))
+            is_coupled = is_coupled or not per_example
             cause = cause or f"{unexplained[0]!r} is not a weighted mean over examples"
         elif independent and not only_loss:
             cause = f"{unexplained[-1]!r} is not a weighted mean over examples"
@@ -90,23 +135,30 @@ def find_batch_weights(
             weighting = "the targets that the loss counts in each"
         shares = {name: spread if each is None else each for name, each in shares.items()}
     if cause and len(data.cut(cut)) > 1:
-        warnings.warn(
+        warning = (
             f"The result depends on how the data is cut into batches: {cause}. "
-            f"It is the mean over the frozen batches, weighted by {weighting}.",
-            BasinscopeWarning,
-            stacklevel=2,
+            f"It is the mean over the frozen batches, weighted by {weighting}."
         )
     final = {name: each for name, each in shares.items() if each is not None}
     if not final["loss"].any():
         raise BasinscopeError("The loss ignores every target in the data. Check ignore_index.")
     summed = frozenset(name for name, each in final.items() if each.sum() > 1.5)
-    return BatchWeights(data, final, summed, per_example, cut is not None and not unexplained, cut)
+    any_cut = cut is not None and not unexplained
+    return _Found(BatchWeights(data, final, summed, per_example, any_cut, cut), is_coupled, warning)
+
+
+def _is_symmetric(replica: Replica, data: FrozenData) -> bool:
+    """Whether a batch's loss ignores the order of its rows, unlike one over pairs or over time."""
+    batch = data.blocks[0].cut(None)[0]
+    order = torch.randperm(count(batch), generator=torch.Generator().manual_seed(0), device="cpu")
+    with replica.running(), attempt("reordering a batch", *UNSUPPORTED, verdict=True):
+        return close(*(_loss_and_terms(replica, b)[0] for b in (batch, nested.take(batch, order))))
+    return False
 
 
 def _with_halves(data: FrozenData, size: int) -> list[Any]:
     """A few examples, and then their two halves if they have any."""
-    block = max(data.blocks, key=lambda block: min(block.examples, 5))
-    batch = nested.take(block.content, slice(5 if size > 8 else 2))
+    batch = data.few(5 if size > 8 else 2)
     middle = count(batch) // 2
     return [batch, *(nested.take(batch, p) for p in (slice(middle), slice(middle, None)) if middle)]
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from basinscope.batches.freezing import DEFAULT_BATCH_SIZE
 from basinscope.batches.frozen import FrozenData, count
+from basinscope.batches.rows import features, order_shows
 from basinscope.errors import BasinscopeError
 from basinscope.objective import batchnorm, tuning
 from basinscope.objective.batch_weights import BatchWeights, WeightedBatch, find_batch_weights
@@ -66,6 +67,7 @@ class Evaluator:
         self._replica, self.data, self.mode = replica, data, mode
         self._choices, self._shared = choices, shared
         self._weighted_batches: dict[int | None, list[WeightedBatch]] = {}
+        self._for_statistics: dict[int | None, FrozenData] = {}
         self._bytes_per_example = shared.template.bytes_per_example
         self._each: PerExample | None = None
         self._is_classifier = True  # Until an output shows otherwise.
@@ -85,7 +87,9 @@ class Evaluator:
             fixed = self._shared.batch_size_is_fixed
             while key not in known:
                 try:
-                    known[key] = find_batch_weights(replica, self.data, self.mode, size, fixed)
+                    known[key] = find_batch_weights(
+                        replica, self.data, self.mode, size, fixed, True
+                    )
                 except torch.OutOfMemoryError as error:
                     if (size := size // 2) < 2:
                         raise self._no_room() from error
@@ -130,13 +134,35 @@ class Evaluator:
 
     @property
     def statistics_batches(self) -> list[Any]:
-        if not self.data.divisible or (
-            self.batch_weights.batch_size is None and not self.batch_weights.per_example
-        ):
-            return self.data.cut()
+        data, size = self._statistics_source()
+        if self._has_fixed_cut:
+            return data.cut()
+        return batchnorm.statistics_batches(data, self._bytes_per_example, size)
+
+    @property
+    def arrangement(self) -> str:
+        """The fingerprint of the data in the order in which its batches are cut."""
+        if self.mode == "recompute":
+            return self._statistics_source()[0].fingerprint
+        return self.batch_weights.data.fingerprint
+
+    @property
+    def _has_fixed_cut(self) -> bool:
+        weights = self.batch_weights
+        return not self.data.divisible or (weights.batch_size is None and not weights.per_example)
+
+    def _statistics_source(self) -> tuple[FrozenData, int | None]:
+        """Shuffled if the batches would differ, as sorted blocks and periodic rows make them."""
         # Only running out of memory makes this choice.
         size = self._choices.made.get(f"statistics batch size:{self.name}")
-        return batchnorm.statistics_batches(self.data, self._bytes_per_example, size)
+        if size not in self._for_statistics:
+            data = self.batch_weights.data
+            if not self._has_fixed_cut:
+                batches = batchnorm.statistics_batches(data, self._bytes_per_example, size)
+                if len(batches) > 1 and order_shows(features(batches), [list(map(count, batches))]):
+                    data = data.shuffled(self.replica.seed)[0]
+            self._for_statistics = {size: data}
+        return self._for_statistics[size], size
 
     @cached_property
     def shares(self) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from basinscope.batches.frozen import FrozenData
 from basinscope.linalg.sampling import skewed_reach, t_factor
 
 Array = NDArray[np.float64]
@@ -32,6 +33,14 @@ def influence(values: Array, shares: Array) -> Array:
 def standard_error(values: Array, shares: Array) -> Array:
     with np.errstate(over="ignore"):
         return np.asarray(np.sqrt(np.square(influence(values, shares)).sum(-1)))
+
+
+def error_with_copies(values: Array, shares: Array, data: FrozenData | None) -> tuple[float, float]:
+    """`standard_error` and the independent units behind it, where copies are no new evidence."""
+    se = float(standard_error(values, shares))
+    if data is None:
+        return se, len(shares)
+    return se * data.repetition**0.5, min(len(shares), data.units / data.repetition)
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ class TryOut:
         whole, found = data.blocks[0].cut(None)[0], None
         sizes = (1, 2, 8) if sum(map(Tensor.numel, self._point.values())) > _LARGE_MODEL else (2, 8)
         for size in (size for size in sizes if data.divisible and size < count(whole)):
-            part, finite = data.head(size), False
+            part, finite = data.few(size), False
             with attempt("running a part of a batch", Exception):  # The whole batch will show why.
                 finite, reads = self._pass(replica, part, name)
                 found = part, True, reads

@@ -127,7 +127,8 @@ def _settle_batch_weights(landscape: Landscape, point: Point) -> None:
 
 
 def _key(landscape: Landscape, keep_units: bool, weights: Iterable[Any]) -> str:
-    held_out = landscape.held_out.fingerprint if landscape.held_out else ""
-    return fingerprint(
-        [landscape.data.fingerprint, held_out, landscape.batchnorm, keep_units, *weights]
+    data, held_out = (
+        landscape.evaluator(split).arrangement if split else ""
+        for split in (landscape.data, landscape.held_out)
     )
+    return fingerprint([data, held_out, landscape.batchnorm, keep_units, *weights])

@@ -16,43 +16,51 @@ from basinscope.errors import BasinscopeError, BasinscopeWarning
 
 # A step's examples. There are several parts only where their shapes keep them from being joined.
 Minibatch = list[Any]
+_PIECES = 4  # Of each batch, where sorted batches have shapes that keep their rows from mixing.
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Some units of frozen data: examples if all have one shape, and otherwise whole batches."""
+    """Some units of frozen data: examples if all have one shape, and otherwise batches."""
 
     data: FrozenData
     units: Tensor
+    pieces: int = 1  # How many units each frozen batch has become.
 
     @classmethod
     def shuffled(cls, data: FrozenData, seed: int) -> "Examples":
-        total = data.examples if _has_one_shape(data) else len(data.cut())
-        return cls(data, torch.randperm(total, generator=_generator(seed), device="cpu"))
+        if data.has_one_shape or not data.divisible:
+            return cls(data, data.split([1], seed)[0])
+        # The copies of a row would tie all their batches into one part.
+        data = data.without_copies()
+        data, pieces = (data.shuffled(seed)[0], _PIECES) if data.is_ordered else (data, 1)
+        units = len(_cut(data, pieces))
+        return cls(data, torch.randperm(units, generator=_generator(seed), device="cpu"), pieces)
 
     @cached_property
     def _batches(self) -> list[Any] | None:
-        return None if _has_one_shape(self.data) else self.data.cut()
-
-    @cached_property
-    def _starts(self) -> Tensor:
-        sizes = [0, *(block.examples for block in self.data.blocks)]
-        return torch.tensor(sizes, device="cpu").cumsum(0)
+        return None if self.data.has_one_shape else _cut(self.data, self.pieces)
 
     def __len__(self) -> int:
         if self._batches is None:
             return len(self.units)
         return sum(count(self._batches[unit]) for unit in self.units.tolist())
 
-    def split(self, share: float) -> tuple["Examples", "Examples"]:
-        """About `share` of the units, and the rest. Neither is empty."""
-        if len(self.units) < 2:
+    def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
+        """About `share` of all the units, and the rest. Neither is empty."""
+        by_batch = self.data.divisible and not self.data.has_one_shape
+        distinct = len(self.units) if by_batch else self.data.distinct
+        if distinct < 2:
             raise BasinscopeError(
                 "data has one example, or one batch that cannot be cut, so none can be set aside "
                 "to judge the trials. Give the objective more data, or held_out=."
             )
-        edge = min(max(round(share * len(self.units)), 1), len(self.units) - 1)
-        return replace(self, units=self.units[:edge]), replace(self, units=self.units[edge:])
+        edge = min(max(round(share * distinct), 1), distinct - 1)
+        if by_batch:
+            first, second = self.units[:edge], self.units[edge:]
+        else:
+            first, second = self.data.split([edge / distinct, 1 - edge / distinct], seed)
+        return replace(self, units=first), replace(self, units=second)
 
     def batches(self, size: int) -> Iterator[Any]:
         """Each example once, in batches of at most about `size`, as far as they can be cut."""
@@ -92,24 +100,15 @@ class Examples:
         return sum(map(count, batches)) / min(size, len(self))
 
     def _rows(self, rows: Tensor) -> Any:
-        blocks = self.data.blocks
-        if len(blocks) == 1:
-            return nested.take(blocks[0].content, rows)
-        owners = torch.bucketize(rows, self._starts, right=True) - 1
-        return nested.concatenate(
-            [
-                nested.take(blocks[owner].content, rows[owners == owner] - self._starts[owner])
-                for owner in owners.unique().tolist()
-            ]
-        )
+        return next(self.data.gather(rows))[1]
 
 
 def _generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
 
 
-def _has_one_shape(data: FrozenData) -> bool:
-    return data.divisible and len({nested.signature(b.content) for b in data.blocks}) == 1
+def _cut(data: FrozenData, pieces: int) -> list[Any]:
+    return data.cut(None if pieces == 1 else max(max(data.blocks[0].sizes) // pieces, 2))
 
 
 def warn_of_other_batch_size(data: FrozenData, size: int) -> None:

@@ -29,8 +29,10 @@ def final_test(search: Search, reader: Reader) -> tuple[Candidate, xr.Dataset]:
     found = [[measurement for measurement, *_ in side] for side in (before, after)]
     differences = metric.sign * (metric.of(found[1]) - metric.of(found[0]))
     gains = [
-        paired_gain(value, metric.sign * (new - old), shares)
-        for value, (_, old, shares), (_, new, _) in zip(differences, before, after, strict=True)
+        paired_gain(value, metric.sign * (new - old), shares, report.data)
+        for value, (_, old, shares), (_, new, _), report in zip(
+            differences, before, after, reports, strict=True
+        )
     ]
     found.append(
         [

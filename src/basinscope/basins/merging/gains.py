@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from basinscope.objective.measurement import Array, standard_error
+from basinscope.batches.frozen import FrozenData
+from basinscope.objective.measurement import Array, error_with_copies
 
 
 class Gain(NamedTuple):
@@ -22,9 +23,12 @@ class Gain(NamedTuple):
         return self.value - reach, self.value + reach
 
 
-def paired_gain(value: float, differences: Array, shares: Array) -> Gain:
-    """`differences` are those of each example, or of each group of examples."""
-    return Gain(value, float(standard_error(differences, shares)), len(shares) - 1)
+def paired_gain(
+    value: float, differences: Array, shares: Array, data: FrozenData | None = None
+) -> Gain:
+    """`differences` are those of each example, or of each group of examples, of `data`."""
+    se, units = error_with_copies(differences, shares, data)
+    return Gain(value, se, units - 1)
 
 
 def mean_gain(gains: Sequence[Gain]) -> Gain:

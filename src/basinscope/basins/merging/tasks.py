@@ -3,15 +3,13 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from basinscope.basins.passes import at_most
-from basinscope.batches import nested
-from basinscope.batches.frozen import FrozenData, rebatched, store
+from basinscope.batches.frozen import FrozenData
 from basinscope.errors import BasinscopeError
 from basinscope.objective.landscape import Landscape, landscape_of
 from basinscope.objective.measurement import Array, Measurement
@@ -99,9 +97,10 @@ def seconds_per_example(landscape: Landscape, point: Point) -> float:
 def task_of(landscape: Landscape, most: Sequence[float]) -> Task:
     """Nothing is fitted on held-out data: it is halved, to choose and to report.
 
-    `most` limits the examples of each part.
+    Rows that it shares with the data are left out of it. `most` limits the examples of each part.
     """
-    data, held_out, seed = landscape.data, landscape.held_out, landscape.seed
+    data, seed = landscape.data, landscape.seed
+    held_out = landscape.held_out and landscape.held_out.unseen_in(data)
     if held_out is None:
         fit, unfitted, report = _split(data, (0.4, 0.3, 0.3), seed)
         both = torch.cat([unfitted, fit])
@@ -114,42 +113,21 @@ def task_of(landscape: Landscape, most: Sequence[float]) -> Task:
     return Task(*(landscape.with_data(part).variant(batchnorm="keep") for part in chosen))
 
 
-def _units(data: FrozenData) -> int:
-    """Examples, or batches if those cannot be cut."""
-    return data.examples if data.divisible else len(data.cut())
-
-
 def _split(data: FrozenData, shares: Sequence[float], seed: int) -> list[torch.Tensor]:
-    """Disjoint random parts of the units."""
-    units = _units(data)
-    edges = [round(units * share) for share in accumulate(shares, initial=0.0)]
-    if len(shares) > 1 and min(np.diff(edges)) < 2:
+    parts = data.split(shares, seed)
+    if len(parts) > 1 and min(map(data.distinct_among, parts)) < 2:
+        kind = "examples" if data.divisible else "batches that cannot be cut"
         raise BasinscopeError(
-            f"{units} {'examples' if data.divisible else 'batches that cannot be cut'} are too few "
+            f"{data.distinct} {'different ' if data.repetition > 1 else ''}{kind} are too few "
             "to choose a merge on some and to test it on others. Give the objective more."
         )
-    order = torch.randperm(units, generator=torch.Generator().manual_seed(seed))
-    return [order[start:stop] for start, stop in pairwise(edges)]
+    return parts
 
 
 def _first(data: FrozenData, units: torch.Tensor, examples: float) -> FrozenData:
     """As many of `units` as hold about that many examples."""
     share = min(max(examples, _LEAST_EXAMPLES) / data.examples, 1)
-    chosen = units[: max(round(share * _units(data)), 2)]
-    if data.divisible:
-        return _rows(data, chosen)
-    blocks = data.whole().blocks
-    return FrozenData(tuple(blocks[index] for index in chosen))
-
-
-def _rows(data: FrozenData, chosen: torch.Tensor) -> FrozenData:
-    edges = pairwise(accumulate((block.examples for block in data.blocks), initial=0))
-    parts = (
-        nested.take(block.content, rows)
-        for block, (start, stop) in zip(data.blocks, edges, strict=True)
-        if len(rows := chosen[(start <= chosen) & (chosen < stop)] - start)
-    )
-    return store(rebatched(parts, max(max(block.sizes) for block in data.blocks)))
+    return data.take(units[: max(round(share * data.units), 2)])
 
 
 def with_statistics(tasks: Sequence[Task], point: Point) -> Point:

@@ -32,7 +32,8 @@ class Refinement:
     """Steps are taken on most of the objective's data, and the rest judges them."""
 
     def __init__(self, landscape: Landscape, reference: Point) -> None:
-        landscape = landscape.variant(batchnorm="batch", held_out=False)
+        # A copy of a fitted example could not judge the fit.
+        landscape = landscape.with_data(landscape.data.without_copies()).variant(batchnorm="batch")
         self.reference, self.seed, self.device = reference, landscape.seed, landscape.device
         self.network = landscape.differentiable(reference)
         fits = landscape.evaluator().batch_weights.batch_size or _BATCH_SIZE

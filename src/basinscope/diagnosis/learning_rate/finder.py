@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 from torch.optim import Optimizer
 
-from basinscope.batches.frozen import count
+from basinscope.batches.frozen import FrozenData, count, store
 from basinscope.diagnosis.learning_rate.rounds import Judge, notch_of, rate_at
 from basinscope.diagnosis.learning_rate.running import TrialRunner, trainer_for
 from basinscope.diagnosis.learning_rate.search import Search
@@ -142,11 +142,27 @@ def find_learning_rate(
         found = _search(landscape, point, label, planned, budget)
         return labelled(found, KIND, landscape, {label: point}, options)
 
-    result = run_job(landscape, KIND, {label: point}, options, work, **run)
+    # Stored trials hold only for the examples that they were given.
+    identity = options | ({"split": "by distinct rows"} if _needs_care(landscape) else {})
+    result = run_job(landscape, KIND, {label: point}, identity, work, **run)
     if result["outcome"] != FOUND:
         finding = learning_rate_finding(result)
         warnings.warn(f"{finding.headline} {finding.detail}", BasinscopeWarning, stacklevel=2)
     return result
+
+
+def _unseen(landscape: Landscape) -> FrozenData | None:
+    return landscape.held_out and landscape.held_out.unseen_in(landscape.data)
+
+
+def _needs_care(landscape: Landscape) -> bool:
+    """Whether copies of rows, or sorted batches of several shapes, change what is set aside."""
+    data = landscape.data
+    if landscape.held_out is None and data.repetition > 1:
+        return True
+    several = (d for d in (data, landscape.held_out) if d and d.divisible and not d.has_one_shape)
+    changed = any(each.is_ordered or each.repetition > 1 for each in several)
+    return changed or _unseen(landscape) is not landscape.held_out
 
 
 def _set_aside(
@@ -157,12 +173,14 @@ def _set_aside(
     batches = round(_JUDGING_SHARE * budget * planned.steps / _FORWARD_COST)
     batches = min(max(batches, _LEAST_BATCHES), _MOST_BATCHES)
     wanted = batches * min(size, len(examples))
-    if landscape.held_out is None:
-        judging, examples = examples.split(min(wanted / len(examples), _MOST_SET_ASIDE))
+    if (unseen := _unseen(landscape)) is None:
+        share = min(wanted / len(examples), _MOST_SET_ASIDE)
+        judging, examples = examples.split(share, landscape.seed)
     else:
-        judging = Examples.shuffled(landscape.held_out, landscape.seed)
+        judging = Examples.shuffled(unseen, landscape.seed)
     size = min(size, max(len(judging) // _LEAST_BATCHES, 2))
-    return replace(planned, examples=examples), list(islice(judging.batches(size), batches))
+    chosen = islice(judging.batches(size), batches * judging.pieces)
+    return replace(planned, examples=examples), list(chosen)
 
 
 def _search(
@@ -190,9 +208,8 @@ def _search(
     left = allowed - judging_cost - 1 - passes * _FORWARD_COST
     with progress.task("Trials") as advance:
         runner = TrialRunner(landscape, point, trainer, advance)
-        search = Search(
-            runner, Judge(start, sizes / sizes.sum()), planned.steps, left, judging_cost
-        )
+        judge = Judge(start, sizes / sizes.sum(), store(judging).repetition)
+        search = Search(runner, judge, planned.steps, left, judging_cost)
         search.explore(notch_of(_WITHOUT_CRITICAL if math.isnan(critical) else critical / _BELOW))
     return _result(search, planned).assign(
         critical_rate=critical,

@@ -28,12 +28,13 @@ class Judge:
 
     start: Array  # The loss of each batch before training.
     shares: Array
+    repetition: float = 1.0  # Of the examples in those batches.
 
     def mean(self, losses: Array) -> float:
         return float(losses @ self.shares)
 
     def error(self, differences: Array) -> float:
-        return float(standard_error(differences, self.shares))
+        return float(standard_error(differences, self.shares)) * math.sqrt(self.repetition)
 
     def is_worse(self, losses: Array, other: Array) -> bool:
         """By more than the 95% interval of the difference, and more than rounding."""

@@ -24,7 +24,7 @@ def stale_statistics(landscape: Landscape, point: Point, signals: xr.Dataset) ->
     fitting, showing = disjoint_parts(stored, 2, stored.examples // 2) or (stored, stored)
     fresh = fitting.with_statistics(point)
     before, after = showing.measure(point)[""], showing.measure(fresh)[""]
-    gain = paired_gain(before, after)
+    gain = paired_gain(before, after, showing.data)
     if gain.low <= 0:
         return None
     if not gain.value > _THRESHOLDS * default_threshold(

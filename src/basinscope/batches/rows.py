@@ -1,0 +1,67 @@
+"""What the rows of some batches hold: which are copies, and whether their order shows."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import special, stats
+from torch import Tensor
+
+from basinscope.batches import nested
+
+_PROJECTIONS = 6
+_CHUNK_ENTRIES = 2**22
+
+
+def row_keys(batch: Any) -> Iterator[int]:
+    """A hash of each row, which is the same however far its batch was padded with zeros."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    columns = []
+    for leaf in nested.leaves(batch):
+        if isinstance(leaf, Tensor):
+            is_padded = isinstance(mask, Tensor) and mask.shape == leaf.shape
+            columns.append(_bytes_by_row(leaf * mask.bool() if is_padded else leaf))  # type: ignore[union-attr]
+        elif isinstance(leaf, list | tuple):
+            columns.append(iter(leaf))
+    return map(hash, zip(*columns, strict=True))
+
+
+def _bytes_by_row(tensor: Tensor) -> Iterator[bytes]:
+    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8)
+    return (row.tobytes().rstrip(b"\0") for row in flat.view(len(tensor), -1).numpy())
+
+
+def features(batches: Sequence[Any]) -> np.ndarray:
+    """A few numbers for each row, from the tensors whose rows have one shape in all batches."""
+    columns = [np.empty((sum(nested.rows(batch) or 0 for batch in batches), 0), np.float32)]
+    for peers in zip(*map(nested.tensors, batches), strict=False):
+        if len({peer.shape[1:] for peer in peers}) == 1 and (width := peers[0][0].numel()):
+            directions = np.random.default_rng(0).standard_normal((width, min(width, _PROJECTIONS)))
+            chunks = (c for peer in peers for c in peer.split(_CHUNK_ENTRIES // width + 1))
+            columns.append(np.concatenate([_projected(chunk, directions) for chunk in chunks]))
+    return np.concatenate(columns, axis=1)
+
+
+def _projected(rows: Tensor, directions: np.ndarray) -> np.ndarray:
+    """Along some directions, and the length: rows may be sorted by their spread alone."""
+    table = rows.detach().cpu().reshape(len(rows), -1)
+    table = (table.abs() if table.is_complex() else table).double().nan_to_num(0, 0, 0)
+    along = table @ torch.from_numpy(directions)
+    return torch.cat([along, table.norm(dim=1, keepdim=True)], dim=1).float().numpy()
+
+
+def order_shows(table: np.ndarray, cuts: Iterable[Sequence[int]], level: float = 0.01) -> bool:
+    """Whether runs of these lengths differ more than shuffled rows would, but for `level`.
+
+    This is the Kruskal-Wallis test of each column and each cut, with Bonferroni's correction.
+    """
+    ranks = stats.rankdata(table, axis=0) - (len(table) + 1) / 2
+    ranks = ranks[:, ranks.any(axis=0)]
+    variances = np.square(ranks).sum(axis=0) / max(len(ranks) - 1, 1)
+    chances: list[float] = []
+    for lengths in (np.array(cut) for cut in cuts if len(cut) > 1):
+        sums = np.add.reduceat(ranks, lengths.cumsum() - lengths)
+        between = (np.square(sums) / lengths[:, None]).sum(axis=0) / variances
+        chances.extend(special.chdtrc(len(lengths) - 1, between))
+    return bool(chances) and min(chances) * len(chances) < level

@@ -1,0 +1,102 @@
+"""A uniform sample of a stream of batches, in bounded memory."""
+
+import time
+import warnings
+from collections.abc import Iterable
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+
+from basinscope.batches import nested
+from basinscope.batches.frozen import count, even_sizes, rebatched
+from basinscope.batches.rows import features, order_shows
+from basinscope.errors import BasinscopeError, BasinscopeWarning
+from basinscope.runtime.progress import task
+
+# So many times the examples that are wanted are held at once; past these bytes, twice as many.
+POOL, _POOL_BYTES = 8, 2**30
+# A stream without a length, or past it, is taken to be endless after so many batches, or seconds.
+ENDLESS_BATCHES, ENDLESS_SECONDS = 100_000, 60
+_DRIFTS = 1e-4  # The level of a test that ends in a refusal.
+
+
+def sample_of(
+    batches: Iterable[Any], name: str, examples: int, seed: int, length: int | None
+) -> list[Any]:
+    """At least `examples` from all over the stream, in its order; all of a short one."""
+    with task(f"Reading {name}", length) as advance:
+        reservoir, began = _Reservoir(examples, seed), time.monotonic()
+        for number, batch in enumerate(batches, start=1):
+            reservoir.offer(batch)
+            advance()
+            if number <= (length or 0) or reservoir.head is None:
+                continue
+            is_late = time.monotonic() - began > ENDLESS_SECONDS
+            if not (is_late or number % ENDLESS_BATCHES == 0):
+                continue
+            if (sample := _of_endless(reservoir.head, reservoir.sample())) is not None:
+                warnings.warn(
+                    f"{name} has not ended after {number:,} batches, so it is taken to be endless "
+                    "and sampled from those. Give it a length to have all of it sampled, or cut "
+                    "it with itertools.islice.",
+                    BasinscopeWarning,
+                    stacklevel=2,
+                )
+                return sample
+            if is_late:
+                raise BasinscopeError(
+                    f"{name} has not ended after {number:,} batches, and its examples change "
+                    "along the way, so these cannot stand for the rest. Give it a length, "
+                    "shuffle it, or cut it with itertools.islice."
+                )
+    return reservoir.sample()
+
+
+def _of_endless(head: list[Any], sample: list[Any]) -> list[Any] | None:
+    """None if the examples drift. The head is preferred, since it does not depend on the clock."""
+    if not all(map(nested.rows, head + sample)):
+        return sample
+    table, (first, drawn) = features(head + sample), (sum(map(count, b)) for b in (head, sample))
+    if order_shows(table[first:], [even_sizes(drawn, ceil(drawn / 4))], _DRIFTS):
+        return None
+    return sample if order_shows(table, [[first, drawn]]) else head
+
+
+class _Reservoir:
+    """Each row, or each batch that has no rows, gets a random key. The lowest keys stay."""
+
+    def __init__(self, examples: int, seed: int) -> None:
+        self.head: list[Any] | None = None  # The start of a stream that outgrew the pool.
+        self._wanted, self._random = examples, np.random.default_rng(seed)
+        self._held: list[tuple[Any, np.ndarray]] = []
+        self._examples, self._bytes, self._batch_size, self._bar = 0, 0, 1, 1.0
+
+    def offer(self, batch: Any) -> None:
+        pool = POOL if self._bytes < _POOL_BYTES else 2
+        if self._examples >= pool * self._wanted and len(self._held) > 1:
+            self._thin()
+        size = nested.rows(batch) or 1
+        self._batch_size = max(self._batch_size, size)
+        self._keep(batch, self._random.random(size))
+
+    def sample(self) -> list[Any]:
+        batches = (batch for batch, _ in self._held)
+        return list(batches if self.head is None else rebatched(batches, self._batch_size))
+
+    def _keep(self, batch: Any, keys: np.ndarray) -> None:
+        if len(kept := np.flatnonzero(keys < self._bar)):
+            part = batch if len(kept) == len(keys) else nested.take(batch, torch.from_numpy(kept))
+            self._held.append((part, keys[kept]))
+            self._examples += count(part)
+            self._bytes += nested.size_in_bytes(part)
+
+    def _thin(self) -> None:
+        """Down to half, so that the work is spread over many batches."""
+        self.head = self.head or self.sample()
+        keys = np.sort(np.concatenate([keys for _, keys in self._held]))
+        self._bar = keys[ceil(len(keys) / 2)]
+        held, self._held, self._examples, self._bytes = self._held, [], 0, 0
+        for batch, own in held:
+            self._keep(batch, own)
