@@ -158,7 +158,7 @@ def test_directions_that_do_not_fit_are_refused(tmp_path):
         read_directions(their_directions(path, list(network().parameters())), model)
     with pytest.raises(BasinscopeError, match=r"\(2, 4\) in the file, and weight is \(2, 3\)"):
         read_directions(their_directions(path, list(nn.Linear(4, 2).parameters())), model)
-    write_directions([{}], model, path)
+    write_directions([{}], model, path, overwrite=True)
     with pytest.raises(BasinscopeError, match="no group 'ydirection'"):
         read_directions(path, model)
     with pytest.raises(BasinscopeError, match="'wieght', which the model does not"):

@@ -7,16 +7,22 @@ import typer
 
 import basinscope as bs
 from basinscope.cli import options, outputs, specs
+from basinscope.cli.inputs import inputs_of
 from basinscope.cli.options import Source, takes_source
 
 
-def demo(out: options.Folder = Path("basinscope-demo"), as_json: options.Json = False) -> None:
+def demo(
+    out: options.Folder = Path("basinscope-demo"),
+    overwrite: options.Replace = False,
+    as_json: options.Json = False,
+) -> None:
     """Train a small net well with SGD and Adam, and once badly, and report on all three."""
-    outputs.require_writable(out, folder=True)
+    folder = outputs.report_folder(out, "demo", overwrite)
+    folder.require_own_result()
     from basinscope.diagnosis.demonstration import demonstrate
 
     title = "SGD, Adam and a broken run, from one initial point"
-    typer.echo(outputs.write_folder(demonstrate(out), out, as_json, title))
+    typer.echo(folder.write(demonstrate(folder.folder, overwrite=overwrite), as_json, title))
 
 
 @takes_source
@@ -43,7 +49,9 @@ def inspect(
 ) -> str:
     """One point: what is wrong, is it converged, how sharp is it?"""
     time = options.TimeBudget(budget)
-    outputs.require_writable(out, folder=True)
+    folder = outputs.report_folder(
+        out, "inspect", overwrite, inputs_of(source, checkpoint, optimizer)
+    )
     specs.require_files([checkpoint])
     objective = specs.load_objective(source, adjust=False).variant(batchnorm=source.batchnorm)
     objective.seconds_spent = time.spent()
@@ -58,11 +66,11 @@ def inspect(
         flat_ratio=flat_ratio,
         method=cast(Any, method),  # The library checks it.
         memory=options.gigabytes_to_bytes(memory),
-        out=out / "inspect.nc",
+        out=folder.for_job(),
         overwrite=overwrite,
         ray=ray,
     )
-    return outputs.write_folder(tree, out, as_json)
+    return folder.write(tree, as_json)
 
 
 @takes_source
@@ -81,7 +89,7 @@ def compare(
 ) -> str:
     """Two or more checkpoints: one basin, and safe to average?"""
     time = options.TimeBudget(budget)
-    outputs.require_writable(out, folder=True)
+    folder = outputs.report_folder(out, "compare", overwrite, inputs_of(source, *checkpoints))
     specs.require_files(checkpoints)
     objective = specs.load_objective(source, adjust=False)
     objective.seconds_spent = time.spent()
@@ -95,8 +103,8 @@ def compare(
         align=align,
         curve=curve,
         memory=options.gigabytes_to_bytes(memory),
-        out=out / "compare.nc",
+        out=folder.for_job(),
         overwrite=overwrite,
         ray=ray,
     )
-    return outputs.write_folder(tree, out, as_json)
+    return folder.write(tree, as_json)

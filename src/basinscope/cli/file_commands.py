@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import basinscope as bs
-from basinscope.cli import outputs
+from basinscope.cli import options, outputs
 from basinscope.errors import BasinscopeError
 
 
@@ -14,12 +14,13 @@ def report(
     results: Annotated[list[Path], typer.Argument(metavar="RESULT...", help=".nc or .h5 files.")],
     out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("report.html"),
     title: Annotated[str | None, typer.Option(help="The page's heading.")] = None,
+    overwrite: options.Replace = False,
 ) -> None:
     """One offline HTML page from saved results."""
-    outputs.require_writable(out, folder=False, inputs=results)
+    outputs.require_writable(out, folder=False)
     if out.suffix.lower() not in (".html", ".htm"):
         raise BasinscopeError(f"--out is {out}, but a report is an .html file.")
-    bs.report(results, out, title=title)
+    bs.report(results, out, title=title, overwrite=overwrite)
     typer.echo(f"Report: {out}")
 
 
@@ -30,8 +31,9 @@ def export(
         float | None, typer.Option("--max", help="Clip a .vtp at this loss.")
     ] = None,
     log: Annotated[bool, typer.Option("--log", help="Give a .vtp heights ln(loss + 0.1).")] = False,
+    overwrite: options.Replace = False,
 ) -> None:
     """A saved result as a table, a picture or another tool's file."""
-    outputs.require_writable(out, folder=False, inputs=[result])
-    bs.export(result, out, maximum=maximum, log=log)
+    outputs.require_writable(out, folder=False)
+    bs.export(result, out, maximum=maximum, log=log, overwrite=overwrite)
     typer.echo(f"Saved: {out}")

@@ -8,6 +8,7 @@ import typer
 import basinscope as bs
 from basinscope.cli import options, outputs, specs
 from basinscope.cli.arguments import converted, keywords
+from basinscope.cli.inputs import inputs_of
 from basinscope.cli.options import Source, takes_source
 from basinscope.errors import BasinscopeError, brief
 
@@ -48,7 +49,8 @@ def learning_rate(
     as_json: options.Json = False,
 ) -> str:
     """A planned run: which learning rate does best in short trials?"""
-    outputs.require_writable(out, folder=True)
+    inputs = inputs_of(source, checkpoint, optimizer_state)
+    folder = outputs.report_folder(out, "learning-rate", overwrite, inputs)
     specs.require_files([str(optimizer_state or "")])
     objective, weights = specs.load_objective_and_weights(source, checkpoint)
     result = bs.find_learning_rate(
@@ -62,11 +64,11 @@ def learning_rate(
         clip=clip,
         weights=weights,
         optimizer_state=optimizer_state,
-        out=out / "learning-rate.nc",
+        out=folder.for_job(),
         overwrite=overwrite,
         ray=ray,
     )
-    return outputs.write_report(result, out / "learning-rate.nc", as_json)
+    return folder.write(result, as_json)
 
 
 def _optimizer(name: str, arguments: dict[str, str], model: "nn.Module") -> Any:

@@ -1,5 +1,7 @@
 """The commands that take one measurement and write it to one netCDF file."""
 
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +9,7 @@ import typer
 
 import basinscope as bs
 from basinscope.cli import options, outputs, specs
+from basinscope.cli.inputs import inputs_of
 from basinscope.cli.options import Source, takes_source
 from basinscope.formats.ranges import parse_range
 from basinscope.runtime.launches import launched_rank
@@ -33,7 +36,7 @@ ByLayer = Annotated[bool, typer.Option("--by-layer", help="For each layer's own 
 
 def _load(source: Source, out: Path, *checkpoints: str | None) -> list[Any]:
     """The objective, then the weights, once it is sure that the result can be saved."""
-    outputs.require_result_file(out, checkpoints)
+    outputs.require_result_file(out, inputs_of(source, *checkpoints))
     return specs.load_objective_and_weights(source, *checkpoints)
 
 
@@ -61,7 +64,7 @@ def line(
     span, points = _axis(x, (0, 1), points)
     job: Any = {"tolerance": tolerance, "out": out, "overwrite": overwrite, "ray": ray}
     result = bs.line(*_load(source, out, start, end), points=points, span=span, **job)
-    return outputs.write_result(result, out, as_json)
+    return outputs.result_text(result, out, as_json)
 
 
 @takes_source
@@ -90,7 +93,10 @@ def surface(
     """The loss on a plane around one point."""
     spans, counts = zip(*(_axis(text, (-1, 1), points) for text in (x, y)), strict=True)
     if save_directions is not None:
-        outputs.require_writable(save_directions, folder=False, inputs=[checkpoint])
+        from basinscope.formats.ownership import require_no_input
+
+        outputs.require_writable(save_directions, folder=False)
+        require_no_input(save_directions, inputs_of(source, checkpoint))
     result = bs.surface(
         *_load(source, out, checkpoint),
         directions=directions,
@@ -104,7 +110,7 @@ def surface(
         overwrite=overwrite,
         ray=ray,
     )
-    return outputs.write_result(result, out, as_json)
+    return outputs.result_text(result, out, as_json)
 
 
 @takes_source
@@ -121,14 +127,14 @@ def eigenvalues(
     by_layer: ByLayer = False,
     method: options.Method = "autograd",
     memory: options.Memory = None,
+    overwrite: options.Replace = False,
     as_json: options.Json = False,
 ) -> str:
     """The extreme eigenvalues of the Hessian."""
     wanted: Any = {"k": k, "which": which, "tol": tol, "by_layer": by_layer}
     chosen = _matrix_options(matrix, parameters, preconditioner, method, memory)
-    objective, weights = _load(source, out, checkpoint)
-    result = bs.eigenvalues(objective, weights, **wanted, **chosen)
-    return "" if launched_rank() else outputs.write_result(result, out, as_json)
+    result = _measured(bs.eigenvalues, source, checkpoint, wanted | chosen, out, overwrite)
+    return "" if launched_rank() else outputs.result_text(result, out, as_json)
 
 
 @takes_source
@@ -144,14 +150,44 @@ def density(
     by_layer: ByLayer = False,
     method: options.Method = "autograd",
     memory: options.Memory = None,
+    overwrite: options.Replace = False,
     as_json: options.Json = False,
 ) -> str:
     """The density of the Hessian's eigenvalues."""
     wanted: Any = {"probes": probes, "steps": steps, "by_layer": by_layer}
     chosen = _matrix_options(matrix, parameters, preconditioner, method, memory)
+    result = _measured(bs.density, source, checkpoint, wanted | chosen, out, overwrite)
+    return "" if launched_rank() else outputs.result_text(result, out, as_json)
+
+
+def _measured(
+    measure: Callable[..., Any],
+    source: Source,
+    checkpoint: str | None,
+    settings: dict[str, Any],
+    out: Path,
+    overwrite: bool,
+) -> Any:
+    """Measure and save. That replaces the same measurement of the same weights and data."""
+    from basinscope.formats.marks import result_attributes
+    from basinscope.formats.ownership import require_no_input, require_replaceable
+
+    require_no_input(out, inputs_of(source, settings["preconditioner"]))
     objective, weights = _load(source, out, checkpoint)
-    result = bs.density(objective, weights, **wanted, **chosen)
-    return "" if launched_rank() else outputs.write_result(result, out, as_json)
+
+    def is_own(file: Path) -> bool:
+        earlier = result_attributes(file)
+        if earlier.get("kind") != measure.__name__:
+            return False
+        now = objective.provenance({"": objective.point(weights)})
+        before, digests = (json.loads(each.get("weights", "{}")) for each in (earlier, now))
+        return earlier.get("data") == now["data"] and [*before.values()] == [*digests.values()]
+
+    require_replaceable(out, is_own, overwrite=overwrite)
+    result = measure(objective, weights, **settings)
+    if not launched_rank():
+        bs.save(result, out, overwrite=overwrite)
+    return result
 
 
 def _matrix_options(
@@ -187,4 +223,4 @@ def trajectory(
     objective, *weights = _load(source, out, *map(str, files))
     job: Any = {"tolerance": tolerance, "out": out, "overwrite": overwrite, "ray": ray}
     result = bs.trajectory(objective, weights, points=points, **job)
-    return outputs.write_result(result, out, as_json)
+    return outputs.result_text(result, out, as_json)

@@ -1,6 +1,6 @@
 """The `merge` command: the average of some checkpoints, their best merge, or a stored recipe."""
 
-import tempfile
+import hashlib
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +9,7 @@ import typer
 
 import basinscope as bs
 from basinscope.cli import options, outputs, specs
+from basinscope.cli.inputs import contents_of, inputs_of, opened_files
 from basinscope.cli.options import Source, takes_source
 from basinscope.errors import BasinscopeError
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     import xarray as xr
     from torch import nn
 
+    from basinscope.cli.merge_files import MergeOutput
     from basinscope.weights.points import Weights
 
 
@@ -27,7 +29,7 @@ def merge(
         typer.Argument(metavar="CHECKPOINT...", help="Files, folders or hf:MODEL; or one folder."),
     ],
     out: Annotated[
-        Path, typer.Option(help="A .pt or .safetensors file, or a new folder for from_pretrained.")
+        Path, typer.Option(help="A .pt or .safetensors file, or a folder for from_pretrained.")
     ],
     best: Annotated[
         bool, typer.Option("--best", help="Search for the best merge, and test it.")
@@ -54,9 +56,12 @@ def merge(
     ] = "auto",
     align: Annotated[bool, typer.Option(help="Reorder units to match the first.")] = True,
     repair: Annotated[bool, typer.Option(help="Repair the activations' statistics.")] = True,
+    overwrite: options.Replace = False,
     as_json: options.Json = False,
 ) -> str:
     """Average checkpoints into one, or with --best find their best merge."""
+    from basinscope.cli.merge_files import MergeFile, MergeFolder
+
     time = options.TimeBudget(budget or "5m")
     if best and recipe:
         raise BasinscopeError(
@@ -68,26 +73,45 @@ def merge(
         raise BasinscopeError("--method, --no-align and --no-repair are for a plain merge only.")
     names = _listed(checkpoints)
     specs.require_files([*names, base])
-    _require_output(out, [*names, base])
-    objective, model = _load(source, several=best, data=recipe is None)
+    settings = [best, time.seconds, metric, maximize, method, align, repair]
+    maker = _maker(source, [*names, base, recipe], settings)
+    inputs = inputs_of(source, *names, base, recipe)
+    out, sources = (
+        out.expanduser(),
+        [name.removeprefix(specs.HUB) for name in (*names, source.spec)],
+    )
+    output: MergeOutput
+    if _is_folder(out):
+        output = MergeFolder(out, maker, inputs, overwrite, lambda *to: _save(model, sources, *to))
+    else:
+        output = MergeFile(out, maker, inputs, overwrite, searches=best, replayed=recipe)
+    output.check()
+    with opened_files() as opened:
+        objective, model = _load(source, several=best, data=recipe is None)
+    if origin := getattr(getattr(model, "config", None), "name_or_path", None):
+        opened += inputs_of(source, f"{specs.HUB}{origin}")
+    output.inputs += opened
+    output.check()
     if _is_folder(out) and not hasattr(model, "save_pretrained"):
         from basinscope.formats.checkpoints import require_checkpoint_name
 
         require_checkpoint_name(out)
     given = [_weights(name, source, model) for name in names]
     start = None if base is None else _weights(base, source, model)
-    write = partial(_write, out=out, model=model, sources=[*names, source.spec])
     if recipe is not None:
-        write(bs.apply_recipe(recipe, model, *given, *[start] * bool(base)))
+        everything = given if start is None else [*given, start]
+        output.write(bs.apply_recipe(recipe, model, *everything), None)
         return outputs.stdout_text({"findings": [], "file": str(out)}, f"Saved: {out}", as_json)
     if not best:
-        write(merged := bs.merge(objective, *given, method=method, align=align, repair=repair))
+        merged = bs.merge(objective, *given, method=method, align=align, repair=repair)
+        output.write(merged, None)
         return _plain_summary(merged.result, out, as_json)
     for landscape in objective.values():
         landscape.seconds_spent = time.spent()
     chosen: Any = {"base": start, "metric": metric or "loss", "maximize": maximize}
-    write(merged := bs.best_merge(objective, *given, budget=time.seconds, **chosen))
-    return _best_summary(merged.result, out, as_json)
+    merged = bs.best_merge(objective, *given, budget=time.seconds, **chosen)
+    files = {"Saved": out, **output.write(merged, merged.result)}
+    return _best_summary(merged.result, files, as_json)
 
 
 def _listed(checkpoints: list[str]) -> list[str]:
@@ -104,10 +128,14 @@ def _is_folder(out: Path) -> bool:
     return out.suffix not in SUFFIXES
 
 
-def _require_output(out: Path, inputs: list[str | None]) -> None:
-    outputs.require_writable(out, folder=_is_folder(out), inputs=inputs)
-    if out.is_dir() and any(out.iterdir()):
-        raise BasinscopeError(f"--out is {out}, a folder that is not empty. Name a new one.")
+def _maker(source: Source, files: list[Any], settings: list[Any]) -> str:
+    """The mark of this merge's files: the same command on the same contents gives the same."""
+    from basinscope.formats.marks import MERGE
+
+    script, _, function = source.spec.rpartition(":")
+    spec = [function, Path(script).name, source.arg, source.key, source.examples, source.batchnorm]
+    described = [spec, settings, *map(contents_of, [*files, source.text])]
+    return f"{MERGE} {hashlib.sha256(ascii(described).encode()).hexdigest()[:16]}"
 
 
 def _load(source: Source, *, several: bool, data: bool) -> tuple[Any, "nn.Module"]:
@@ -137,23 +165,10 @@ def _weights(name: str, source: Source, model: "nn.Module") -> "Weights":
     return weights
 
 
-def _write(state: dict[str, Any], out: Path, model: "nn.Module", sources: list[str]) -> None:
-    from basinscope.formats.checkpoints import save_weights
-
-    if not _is_folder(out):
-        return save_weights(state, out)
+def _save(model: "nn.Module", sources: list[str], state: Any, folder: Path) -> None:
     from basinscope.integrations.hub.saving import save_pretrained
 
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as temporary:
-            (folder := Path(temporary, "model")).mkdir()
-            save_pretrained(model, state, folder, [s.removeprefix(specs.HUB) for s in sources])
-            folder.replace(out)
-    except OSError as error:
-        raise BasinscopeError(
-            f"Cannot write {out}: {error.strerror}. Check its permissions and the free space."
-        ) from error
+    save_pretrained(model, state, folder, sources)
 
 
 def _findings(result: "xr.Dataset") -> list[dict[str, str]]:
@@ -173,20 +188,7 @@ def _plain_summary(result: "xr.Dataset", out: Path, as_json: bool) -> str:
     return outputs.stdout_text(summary | {"file": str(out)}, f"Saved: {out}", as_json)
 
 
-def _best_summary(result: "xr.Dataset", out: Path, as_json: bool) -> str:
-    """Write the recipe, the report and mergekit's configuration beside the weights."""
-    from basinscope.formats.atomic import write_text
-
-    def beside(name: str) -> Path:
-        return out / name if _is_folder(out) else out.with_name(f"{out.stem}.{name}")
-
-    files = {"Saved": out, "Recipe": beside("merge.nc"), "Report": beside("report.html")}
-    bs.save(result, files["Recipe"])
-    bs.report(result, files["Report"], title="The best merge")
-    beside("mergekit.yml").unlink(missing_ok=True)  # That of an earlier search.
-    if configuration := result["mergekit"].item():
-        files["For mergekit"] = beside("mergekit.yml")
-        write_text(configuration, files["For mergekit"])
+def _best_summary(result: "xr.Dataset", files: dict[str, Path], as_json: bool) -> str:
     scalars = ("verdict", "chosen", "gain", "gain_se", "gain_low", "gain_high")
     summary = {
         "kind": "best_merge",
@@ -194,7 +196,7 @@ def _best_summary(result: "xr.Dataset", out: Path, as_json: bool) -> str:
         "scores": result["score"].to_series().to_dict(),
         "test_scores": result["test_score"].to_series().unstack().to_dict("index"),
         "findings": _findings(result),
-        "file": str(out),
+        "file": str(files["Saved"]),
         "files": list(files.values()),
     }
     return outputs.stdout_text(summary, "\n".join(f"{k}: {v}" for k, v in files.items()), as_json)

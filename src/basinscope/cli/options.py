@@ -32,6 +32,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print the summary alone, as 
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Start afresh, replacing what the output holds.")
 ]
+Replace = Annotated[
+    bool, typer.Option("--overwrite", help="Replace what the output holds, unless it is an input.")
+]
 Ray = Annotated[
     str | None,
     typer.Option(metavar="local|ADDRESS", help="Spread the work over Ray workers."),

@@ -106,11 +106,11 @@ def checkpoint_path(name: str, key: str | None) -> "Weights":
 def require_files(names: Sequence[str | None]) -> None:
     """Catch a mistyped path before SPEC spends time on loading data."""
     for name in names:
-        if name and not name.startswith(HUB) and not _exists(name):
+        if name and not name.startswith(HUB) and not exists(name):
             raise BasinscopeError(f"{name} does not exist. Check the path.")
 
 
-def _exists(name: str) -> bool:
+def exists(name: str) -> bool:
     try:
         return Path(name).expanduser().exists()
     except (OSError, RuntimeError):  # A name that is too long, or the home of an unknown user.

@@ -23,6 +23,7 @@ def study(
     experiment: Annotated[
         list[str] | None, typer.Option(help="Run only this experiment. May be repeated.")
     ] = None,
+    overwrite: options.Replace = False,
     ray: options.Ray = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what it would cost, and stop.")
@@ -43,7 +44,9 @@ def study(
 
     from basinscope.studies.runner import run_study
 
-    summary = run_study(name, scale=scale, out=out, config=config, experiments=chosen, ray=ray)
+    summary = run_study(
+        name, scale=scale, out=out, config=config, experiments=chosen, ray=ray, overwrite=overwrite
+    )
     typer.echo(json.dumps(summary, indent=1) if as_json else _verdicts(summary, out))
 
 

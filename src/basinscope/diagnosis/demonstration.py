@@ -17,6 +17,7 @@ from basinscope.diagnosis.inspection import inspect
 from basinscope.diagnosis.planning import TOLERANCE
 from basinscope.diagnosis.trees import titled
 from basinscope.formats.checkpoints import save_weights
+from basinscope.formats.ownership import require_replaceable
 from basinscope.objective.objective import Objective
 from basinscope.runtime.progress import task
 from basinscope.slices.planes import plane
@@ -26,6 +27,7 @@ from basinscope.weights.points import NamedWeights
 EPOCHS = 20
 BATCH_SIZE = 64
 PLANE_POINTS = 41
+_MAKER = "demo"
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": partial(torch.optim.SGD, lr=0.05, momentum=0.9),
     "adam": partial(torch.optim.Adam, lr=0.01),
@@ -47,8 +49,10 @@ def objective() -> Objective:
     return Objective(initialise(network, seed=0), cross_entropy, data, held_out=held_out)
 
 
-def demonstrate(out: Path) -> xr.DataTree:
+def demonstrate(out: Path, *, overwrite: bool = False) -> xr.DataTree:
     """Train the runs into `out`, compare the good ones, and inspect Adam's and the broken one."""
+    for name in _OPTIMIZERS:
+        require_replaceable(out / f"{name}.pt", _MAKER, overwrite=overwrite)
     function = objective()
     data = datasets.load("digits", "train")
     sgd, adam, broken = (_train(function.model, name, data, out) for name in _OPTIMIZERS)
@@ -86,5 +90,5 @@ def _train(initial: nn.Module, name: str, data: tuple[Tensor, Tensor], out: Path
             on_epoch=lambda _: advance(),
         )
     path = out / f"{name}.pt"
-    save_weights({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+    save_weights({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path, _MAKER)
     return path

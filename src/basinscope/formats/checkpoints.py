@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import replacing
+from basinscope.formats.marks import mark
 from basinscope.weights.files import SUFFIXES
+from basinscope.weights.safetensors_files import save_safetensors
 
 
 def require_checkpoint_name(path: Path) -> None:
@@ -17,11 +18,18 @@ def require_checkpoint_name(path: Path) -> None:
         raise BasinscopeError(f"{path} is no checkpoint's name. End it in {', '.join(SUFFIXES)}.")
 
 
-def save_weights(state: Mapping[str, Any], path: Path) -> None:
+def save_weights(state: Mapping[str, Any], path: Path, maker: str = "weights") -> None:
+    """Write every entry of `state`, in the format that the suffix names, marked as `maker`'s."""
     with replacing(path) as temporary:
         if path.suffix == ".safetensors":
-            # The format refuses shared memory, so tied weights are stored twice.
-            tensors = {k: v.contiguous().clone() for k, v in state.items() if torch.is_tensor(v)}
-            save_file(tensors, temporary, metadata={"format": "pt"})
+            save_safetensors(state, temporary, {"basinscope": mark(maker)})
         else:
             torch.save(dict(state), temporary)
+            _add_zip_comment(temporary, mark(maker).encode())
+
+
+def _add_zip_comment(archive: Path, comment: bytes) -> None:
+    """A zip without a comment ends in the comment's length, which is two zero bytes."""
+    with archive.open("rb+") as file:
+        file.seek(-2, 2)
+        file.write(len(comment).to_bytes(2, "little") + comment)

@@ -1,6 +1,8 @@
 """The direction files of tomgoldstein/loss-landscape (Li et al., 2018)."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -10,6 +12,8 @@ from torch import Tensor, nn
 from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import PathLike
 from basinscope.formats.hdf5 import numbers, reading, writing
+from basinscope.formats.marks import DIRECTIONS, maker_of, mark
+from basinscope.formats.ownership import require_replaceable
 
 _GROUPS = ("xdirection", "ydirection")
 Direction = dict[str, Tensor]
@@ -53,7 +57,11 @@ def read_directions(path: PathLike, model: nn.Module) -> tuple[Direction, Direct
 
 
 def write_directions(
-    directions: Sequence[Mapping[str, Tensor]], model: nn.Module, path: PathLike
+    directions: Sequence[Mapping[str, Tensor]],
+    model: nn.Module,
+    path: PathLike,
+    *,
+    overwrite: bool = False,
 ) -> None:
     """Write directions as a file for the `--dir_file` of tomgoldstein/loss-landscape.
 
@@ -67,7 +75,9 @@ def write_directions(
     model
         The model that gives the order of the tensors.
     path
-        The HDF5 file to write.
+        The HDF5 file to write. It replaces directions that basinscope wrote.
+    overwrite
+        Whether to replace any other file as well.
 
     Examples
     --------
@@ -85,14 +95,35 @@ def write_directions(
     buffers = state.keys() - dict(model.named_parameters(remove_duplicate=False)).keys()
     moves_buffers = any(d[name].any() for d in directions for name in buffers & d.keys())
     layout = state if moves_buffers else dict(model.named_parameters())
+    arrays = {}
+    for group, direction in zip(_GROUPS, directions, strict=False):
+        # A tied tensor has several names, and moves if any of them does.
+        by_tensor = {id(state[name]): step for name, step in direction.items()}
+        for index, tensor in enumerate(layout.values()):
+            step = by_tensor.get(id(tensor), torch.zeros(tensor.shape))
+            dtype = torch.promote_types(step.dtype, torch.float32)
+            arrays[f"{group}/{index}"] = step.detach().to("cpu", dtype).numpy()
+    require_replaceable(path, lambda file: _is_own(file, arrays), overwrite=overwrite)
     with writing(path) as stream, h5py.File(stream, "w") as file:
-        for group, direction in zip(_GROUPS, directions, strict=False):
-            # A tied tensor has several names, and moves if any of them does.
-            by_tensor = {id(state[name]): step for name, step in direction.items()}
-            for index, tensor in enumerate(layout.values()):
-                step = by_tensor.get(id(tensor), torch.zeros(tensor.shape))
-                dtype = torch.promote_types(step.dtype, torch.float32)
-                file[f"{group}/{index}"] = step.detach().to("cpu", dtype).numpy()
+        file.attrs["comment"] = mark(DIRECTIONS)
+        file.update(arrays)
+
+
+def holds_directions(path: Path) -> bool:
+    with suppress(BasinscopeError), reading(path) as file:
+        return _GROUPS[0] in file
+    return False
+
+
+def _is_own(path: Path, arrays: Mapping[str, np.ndarray]) -> bool:
+    """Marked as ours, or else the same directions, so that nothing is lost."""
+    if maker_of(path) == DIRECTIONS:
+        return True
+    with suppress(BasinscopeError), reading(path) as file:
+        return set(file) <= {name.partition("/")[0] for name in arrays} and all(
+            np.array_equal(numbers(file, name, array.size), array) for name, array in arrays.items()
+        )
+    return False
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ import xarray as xr
 from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import PathLike
 from basinscope.formats.hdf5 import numbers, reading, writing
+from basinscope.formats.marks import EXPORT, mark
 from basinscope.objective.provenance import FORMAT_VERSION, KIND
 
 MOST_POINTS = 25_000_000
@@ -55,6 +56,7 @@ def write_surface(result: xr.Dataset, path: PathLike) -> None:
             f"of kind {result.attrs.get(KIND)!r} lacks. Use .csv for its numbers."
         )
     with writing(path) as stream, h5py.File(stream, "w") as file:
+        file.attrs["comment"] = mark(EXPORT)
         file["dir_file"] = str(result.attrs.get("dir_file", ""))
         for theirs, dim in zip(("xcoordinates", "ycoordinates"), reversed(dims), strict=False):
             file[theirs] = result[dim].values.astype(float)

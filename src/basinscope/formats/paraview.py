@@ -2,13 +2,14 @@
 
 import base64
 import re
-from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
+from xml.etree.ElementTree import Comment, Element, ElementTree, SubElement, indent
 
 import numpy as np
 import xarray as xr
 
 from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import PathLike, replacing
+from basinscope.formats.marks import EXPORT, mark
 
 _LOG_SHIFT = 0.1  # that tool's, so that its files and ours look alike
 
@@ -47,6 +48,7 @@ def write_polydata(
     polygons = SubElement(piece, "Polys")
     _add(polygons, "connectivity", quads.ravel())
     _add(polygons, "offsets", 4 * np.arange(1, len(quads) + 1))
+    root.append(Comment(mark(EXPORT)))
     indent(root)
     with replacing(path) as temporary:
         ElementTree(root).write(temporary, encoding="utf-8", xml_declaration=True)

@@ -12,17 +12,17 @@ from basinscope.errors import BasinscopeError, brief
 from basinscope.formats.atomic import PathLike
 from basinscope.formats.hdf5 import reading, require_readable_size, writing
 from basinscope.formats.loss_landscape import read_foreign
+from basinscope.formats.marks import CONTAINER, marks_a_result, result_attributes
+from basinscope.formats.ownership import require_replaceable
 from basinscope.objective.provenance import FORMAT_VERSION, KIND
 
 Result = xr.Dataset | xr.DataTree
 
-# Marks our files, and tells a tree without children from a dataset.
-_CONTAINER = "basinscope_container"
 # netCDF forbids "/" in names, and users call their metrics "val/top5".
 _ESCAPED_NAME = "basinscope_name"
 
 
-def save(result: Result, path: PathLike) -> None:
+def save(result: Result, path: PathLike, *, overwrite: bool = False) -> None:
     """Write a result to a netCDF-4 file, from which `load` returns it unchanged.
 
     The file holds no pickle, and xarray opens it without basinscope. It appears whole or not at
@@ -33,7 +33,10 @@ def save(result: Result, path: PathLike) -> None:
     result
         The dataset of a measurement, or the tree of `inspect` or `compare`.
     path
-        The file, usually ending in `.nc`. Missing folders are made, and an old file is replaced.
+        The file, usually ending in `.nc`. Missing folders are made, and an earlier result is
+        replaced, unless a job stored it with `out=` and it is unfinished or of another kind.
+    overwrite
+        Whether to replace any other file as well.
 
     Examples
     --------
@@ -43,17 +46,25 @@ def save(result: Result, path: PathLike) -> None:
     True
     """
     require_result(result, "save")
+    require_replaceable(path, lambda file: _supersedes(result, file), overwrite=overwrite)
     is_tree = isinstance(result, xr.DataTree)
     tree = result if isinstance(result, xr.DataTree) else xr.DataTree(_storable(result))
     stored = xr.DataTree.from_dict(
         {where: _storable(node.to_dataset()) for where, node in tree.subtree_with_keys}
     )
-    stored.attrs[_CONTAINER] = "tree" if is_tree else "dataset"
+    stored.attrs[CONTAINER] = "tree" if is_tree else "dataset"
     with writing(path) as stream:
         try:
             stored.to_netcdf(stream, engine="h5netcdf")
         except (TypeError, ValueError, RuntimeError) as error:
             raise BasinscopeError(f"Cannot save this result to {path}: {brief(error)}") from error
+
+
+def _supersedes(result: Result, file: Path) -> bool:
+    earlier = result_attributes(file)
+    if "identity" not in earlier or earlier["identity"] == result.attrs.get("identity"):
+        return bool(earlier)
+    return earlier.get("complete") == 1 and earlier.get(KIND) == result.attrs.get(KIND)
 
 
 def load(path: PathLike) -> Result:
@@ -82,7 +93,7 @@ def load(path: PathLike) -> Result:
     'line'
     """
     with reading(path) as file:
-        if _CONTAINER in file.attrs or (KIND in file.attrs and "format_version" in file.attrs):
+        if marks_a_result(file.attrs):
             require_readable_size(file)
             return _read(Path(file.filename), dict(file.attrs))
         if (imported := read_foreign(file)) is not None:
@@ -120,7 +131,7 @@ def _read(file: Path, attrs: dict[str, Any]) -> Result:
         node.attrs = {
             k: v.item() if isinstance(v, np.generic) else v for k, v in node.attrs.items()
         }
-    container = nodes["."].attrs.pop(_CONTAINER, "dataset")
+    container = nodes["."].attrs.pop(CONTAINER, "dataset")
     if container == "dataset" and len(nodes) == 1:
         return _restored(nodes["."])
     return xr.DataTree.from_dict(nodes)

@@ -8,6 +8,7 @@ from typing import Any
 
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.errors import BasinscopeError
+from basinscope.formats.ownership import OTHER_OUTPUT
 from basinscope.formats.summaries import to_json
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import named_scalars
@@ -16,8 +17,6 @@ from basinscope.weights.points import Point
 # What JSON cannot show of the model and the loss, their values on a few examples do.
 _PROBE_EXAMPLES = 16
 _PROBE_TOLERANCE = 1e-4  # Above the rounding of another device.
-
-OTHER_OUTPUT = "Choose another output, or replace it with overwrite=True (--overwrite)."
 
 
 def identity_of(

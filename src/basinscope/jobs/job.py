@@ -6,8 +6,11 @@ Work is deterministic given the journal, so a resume simply runs again and finds
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack
@@ -17,9 +20,11 @@ from torch import Tensor
 
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.errors import BasinscopeError
-from basinscope.formats.atomic import CLOSE_READERS, PathLike, put_in_place
+from basinscope.formats.atomic import CLOSE_READERS, DRAFT_PREFIX, PathLike, put_in_place, remove
+from basinscope.formats.marks import result_attributes
+from basinscope.formats.ownership import OTHER_OUTPUT, is_vacant
 from basinscope.formats.results import Result, load
-from basinscope.jobs.identities import OTHER_OUTPUT, identity_of, require_same
+from basinscope.jobs.identities import identity_of, require_same
 from basinscope.jobs.product_cache import StoredProducts
 from basinscope.jobs.ranks import alone
 from basinscope.jobs.ray_pools import Pool
@@ -30,6 +35,7 @@ from basinscope.objective.landscape import Landscape
 from basinscope.runtime.launches import launched_rank
 from basinscope.runtime.logs import attempt
 from basinscope.runtime.progress import say
+from basinscope.weights.files import begins_as_checkpoint
 from basinscope.weights.points import Point
 
 R = TypeVar("R", xr.Dataset, xr.DataTree)
@@ -37,6 +43,10 @@ T = TypeVar("T")
 
 _PREVIEW_SECONDS = 5.0
 _JOURNAL, _BATCHES, _LOCK = "journal", "batches.pt", "lock"
+# All that a job writes in its folder. Whatever else lies there is someone else's.
+_OWN_FILES = re.compile(
+    rf"{_JOURNAL}|{_BATCHES}|next\.nc|[0-9a-f]{{16}}(-\d+)?\.(nc|pt)|{re.escape(DRAFT_PREFIX)}.*"
+)
 
 
 class RunOptions(TypedDict, total=False):
@@ -47,13 +57,24 @@ class RunOptions(TypedDict, total=False):
     ray: str | None
 
 
+@dataclass(frozen=True)
+class Output(os.PathLike[str]):
+    """An `out`, and the files that were made from its earlier result, which go before it does."""
+
+    path: Path
+    derived: Sequence[Path]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
 class StoredJob(Job):
     stores = True
 
-    def __init__(self, out: Path, journal: Journal, pool: Pool | None) -> None:
+    def __init__(self, out: Output, journal: Journal, pool: Pool | None) -> None:
         super().__init__(pool)
         self._products: StoredProducts | None = None
-        self._out, self._journal = out, journal
+        self._out, self._derived, self._journal = out.path, out.derived, journal
         self._views: list[Callable[[Any], Any]] = []
         self._previews = SavePacer(_PREVIEW_SECONDS, at_once=True)
         self._shown_for: BaseException | None = None
@@ -86,6 +107,11 @@ class StoredJob(Job):
     def record_tensors(self, name: str, tensors: Point) -> None:
         self._write(tensors, self._file(name, ".pt"))
 
+    def withdraw_overwritten(self) -> None:
+        if self.recall("overwrites"):
+            with self._writing():
+                remove([self._out, *self._derived])
+
     @contextmanager
     def showing(self, view: Callable[[Any], Any]) -> Iterator[None]:
         self._views.append(view)
@@ -117,6 +143,7 @@ class StoredJob(Job):
         with self._writing():
             self._journal.sync()
             write(result, draft)
+            remove(self._derived)
             if complete:
                 put_in_place(draft, self._out)
             else:  # On Windows a reader blocks this, and the next preview will do.
@@ -195,19 +222,33 @@ def run_job(
         if out.exists() and not out.is_file():
             what = "a folder" if out.is_dir() else "not a regular file"
             raise BasinscopeError(f"Cannot write {out}: it is {what}. Give the name of a .nc file.")
+        if overwrite := bool(run.get("overwrite")):
+            _require_no_input(out)
+        output = Output(out, name.derived if isinstance(name, Output) else ())
         folder = out.with_name(f"{out.name}.resume")
         identify = partial(identity_of, kind=kind, weights=weights, options=options)
         # The ranks of one launch run the same script, so they wait and find the work done.
         with locked(folder / _LOCK, out, wait=launched_rank() is not None):
-            result = _stored(landscape, identify, work, out, folder, bool(run.get("overwrite")))
+            result = _stored(landscape, identify, work, output, folder, overwrite)
             _clear(folder, keep=_BATCHES)
             return result
+
+
+def _require_no_input(out: Path) -> None:
+    """A job is given tensors and batches, and cannot tell from which files they were read."""
+    if is_vacant(out) or result_attributes(out):
+        return
+    if out.suffix.lower() not in (".nc", ".nc4") or begins_as_checkpoint(out):
+        raise BasinscopeError(
+            f"{out} is no result, and may be an input, so even overwrite does not replace it. "
+            "Give the name of a .nc file."
+        )
 
 
 def _clear(folder: Path, *, keep: str) -> None:
     # The journal goes first: whatever lies there without one is cleared by the next job.
     for file in sorted(folder.iterdir(), key=lambda file: file.name != _JOURNAL):
-        if file.name not in (_LOCK, keep) and not file.name.startswith(".nfs"):
+        if file.name != keep and _OWN_FILES.fullmatch(file.name):
             file.unlink()
 
 
@@ -215,11 +256,11 @@ def _stored(
     landscape: Landscape,
     identify: Callable[[Landscape], dict[str, Any]],
     work: Callable[[Landscape], R],
-    out: Path,
+    output: Output,
     folder: Path,
     overwrite: bool,
 ) -> R:
-    journal = Journal(folder / _JOURNAL)
+    out, journal = output.path, Journal(folder / _JOURNAL)
     begun = None if overwrite else journal.get("identity")
     earlier = None if overwrite or (begun and journal.get("overwrites")) else _earlier_result(out)
     known = ([begun] if begun else []) + ([] if earlier is None else [_identity_in(earlier, out)])
@@ -233,13 +274,13 @@ def _stored(
         return earlier  # type: ignore[return-value]
     if begun:
         say(f"Resuming {out}.")
-        return StoredJob(out, journal, landscape.job.pool).run(landscape, work)
+        return StoredJob(output, journal, landscape.job.pool).run(landscape, work)
     if known:
         say(f"{folder} has lost its journal, so {out} is computed from the start.")
     _clear(folder, keep=_BATCHES if known else "")
     if not known:
         store_batches(landscape, folder / _BATCHES)
-    job = StoredJob(out, Journal(folder / _JOURNAL), landscape.job.pool)
+    job = StoredJob(output, Journal(folder / _JOURNAL), landscape.job.pool)
     job.record("overwrites", overwrite)
     job.record("identity", identity)  # From here on there is a job to resume.
     return job.run(landscape, work)
@@ -254,7 +295,7 @@ def _identity_in(result: Result, out: Path) -> Any:
 
 
 def _earlier_result(out: Path) -> Result | None:
-    if not out.exists() or out.stat().st_size == 0:
+    if is_vacant(out):
         return None
     try:
         return load(out)

@@ -15,11 +15,10 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
-from basinscope.errors import BasinscopeError, brief
+from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import replacing
+from basinscope.formats.checkpoints import save_weights
 from basinscope.formats.results import load, save
 from basinscope.weights import files
 
@@ -28,7 +27,10 @@ WAIT_OVER_COST = 30
 
 def write(value: Any, file: Path) -> None:
     """Store a result or tensors, whole or not at all, in the format that the suffix names."""
-    {".nc": save, ".pt": save_tensors, ".safetensors": _save_safetensors}[file.suffix](value, file)
+    if file.suffix == ".nc":
+        save(value, file, overwrite=True)
+    else:
+        {".pt": save_tensors, ".safetensors": save_weights}[file.suffix](value, file)
 
 
 def recall(file: Path) -> Any:
@@ -80,16 +82,6 @@ def load_tensors(path: Path) -> dict[str, Any]:
     <All keys matched successfully>
     """
     return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def _save_safetensors(state: Mapping[str, torch.Tensor], file: Path) -> None:
-    # Copies, since the format refuses tied tensors.
-    tensors = {name: value.to("cpu", copy=True).contiguous() for name, value in state.items()}
-    with replacing(file) as temporary:
-        try:
-            save_file(tensors, temporary)
-        except SafetensorError as error:
-            raise BasinscopeError(f"Cannot write {file}. {brief(error)}") from error
 
 
 @contextmanager

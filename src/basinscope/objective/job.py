@@ -48,6 +48,9 @@ class Job:
         """Hessian-vector products, given all that determines them."""
         return multiply()
 
+    def withdraw_overwritten(self) -> None:
+        """Remove the result that this job replaces, before a file of the new one is written."""
+
     @contextmanager
     def showing(self, view: Callable[[Any], Any]) -> Iterator[None]:
         """`view` makes a partial result out of the one from further in, or out of None."""

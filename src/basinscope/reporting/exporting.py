@@ -2,6 +2,7 @@
 
 import csv
 import os
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ import xarray as xr
 from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import PathLike, replacing
 from basinscope.formats.loss_landscape import write_surface
+from basinscope.formats.marks import EXPORT, mark
+from basinscope.formats.ownership import require_no_input, require_replaceable
 from basinscope.formats.paraview import write_polydata
 from basinscope.formats.results import Result, load, require_result
 from basinscope.reporting.figures import plain_text, plot
@@ -23,7 +26,12 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def export(
-    result: Result | PathLike, path: PathLike, *, maximum: float | None = None, log: bool = False
+    result: Result | PathLike,
+    path: PathLike,
+    *,
+    maximum: float | None = None,
+    log: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Write a result as a table, a picture, or a surface for another program.
 
@@ -39,6 +47,9 @@ def export(
         For `.vtp` only: the loss at which heights are clipped.
     log
         For `.vtp` only: whether each height z then becomes ln(z + 0.1).
+    overwrite
+        Whether to replace a file other than an earlier export. A `.csv` counts as one if it has
+        the same columns.
 
     Examples
     --------
@@ -56,19 +67,29 @@ def export(
     if suffix != ".vtp" and (log or maximum is not None):
         raise BasinscopeError(f"maximum and log apply to .vtp files only, not to {path}.")
     if isinstance(result, str | os.PathLike):
-        source, result = result, load(result)
-        if Path(source).expanduser().resolve() == Path(path).expanduser().resolve():
-            raise BasinscopeError(f"Cannot export {source} onto itself. Give another name.")
+        require_no_input(path, [result])
+        result = load(result)
     require_result(result, "export")
-    if suffix == ".csv":
-        write_csv(dict(datasets_in(result)), path)
-    elif suffix == ".h5":
-        write_surface(_only_slice(result), path)
-    elif suffix == ".vtp":
-        write_polydata(_only_slice(result), path, maximum=maximum, log=log)
-    else:
-        with replacing(path) as temporary, plain_text():
-            plot(result).savefig(temporary, format=suffix[1:], dpi=200)
+    with replacing(path) as draft:
+        if suffix == ".csv":
+            write_csv(dict(datasets_in(result)), draft)
+        elif suffix == ".h5":
+            write_surface(_only_slice(result), draft)
+        elif suffix == ".vtp":
+            write_polydata(_only_slice(result), draft, maximum=maximum, log=log)
+        else:
+            metadata = {"Software" if suffix == ".png" else "Creator": mark(EXPORT)}
+            with plain_text():
+                plot(result).savefig(draft, format=suffix[1:], dpi=200, metadata=metadata)
+        own = partial(_same_header, draft) if suffix == ".csv" else EXPORT
+        require_replaceable(path, own, overwrite=overwrite)
+
+
+def _same_header(table: Path, other: Path) -> bool:
+    """A table has no place for a mark, so its columns must tell an earlier export."""
+    with table.open("rb") as new, other.open("rb") as earlier:
+        header = new.readline()
+        return earlier.read(len(header)) == header
 
 
 def _only_slice(result: Result) -> xr.Dataset:

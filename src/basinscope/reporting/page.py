@@ -14,6 +14,8 @@ from basinscope.findings.finding import Finding
 from basinscope.findings.opening import Opening, caveats_of
 from basinscope.findings.overview import findings_of
 from basinscope.formats.atomic import PathLike, replacing
+from basinscope.formats.marks import REPORT
+from basinscope.formats.ownership import require_replaceable
 from basinscope.formats.results import Result, load, require_result
 from basinscope.objective.provenance import KIND
 from basinscope.reporting import style
@@ -37,6 +39,7 @@ def report(
     title: str | None = None,
     findings: Sequence[Finding] | None = None,
     figures: Iterable[tuple[str, Figure, str]] | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Write results as one HTML page that needs no network.
 
@@ -49,13 +52,15 @@ def report(
     results
         A result or its file, or several of them.
     path
-        The HTML file to write.
+        The HTML file to write. It replaces an earlier report.
     title
         The heading of the page. By default it follows from the kind of result.
     findings
         `Finding` objects to show in place of those drawn from the results.
     figures
         Figures of your own, each as (title, Matplotlib figure, reading). They come first.
+    overwrite
+        Whether to replace any other file as well, unless it is one of `results`.
 
     Examples
     --------
@@ -65,7 +70,10 @@ def report(
     >>> "SGD and Adam" in Path("report.html").read_text(encoding="utf-8")
     True
     """
-    loaded = _loaded(results)
+    given = _listed(results)
+    files = [each for each in given if isinstance(each, str | os.PathLike)]
+    require_replaceable(path, REPORT, overwrite=overwrite, inputs=files)
+    loaded = _loaded(given)
     is_ours = findings is None
     panels = [panel for result in loaded for panel in panels_of(result, in_words=is_ours)]
     panels.sort(key=lambda panel: panel.height < style.SIZE[1])  # short cards pair up at the end
@@ -92,9 +100,13 @@ def report(
         temporary.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _loaded(results: Any) -> list[Result]:
+def _listed(results: Any) -> list[Any]:
     if isinstance(results, Result | str | os.PathLike | dict) or not isinstance(results, Iterable):
-        results = [results]
+        return [results]
+    return list(results)
+
+
+def _loaded(results: list[Any]) -> list[Result]:
     loaded = [load(each) if isinstance(each, str | os.PathLike) else each for each in results]
     for result in loaded:
         require_result(result, "report")

@@ -14,8 +14,9 @@ from basinscope.batches.fingerprints import fingerprint
 from basinscope.curvature.extremes import EigenvalueMap, eigenpairs, eigenvalue_map
 from basinscope.curvature.operators import hessian
 from basinscope.errors import BasinscopeError, BasinscopeWarning
-from basinscope.formats.atomic import PathLike
-from basinscope.formats.directions import read_directions, write_directions
+from basinscope.formats.atomic import PathLike, real_path
+from basinscope.formats.directions import holds_directions, read_directions, write_directions
+from basinscope.formats.ownership import require_replaceable
 from basinscope.jobs.job import RunOptions, run_job
 from basinscope.linalg.lanczos import Goal
 from basinscope.objective.landscape import Landscape, landscape_of
@@ -25,6 +26,7 @@ from basinscope.slices import grids
 from basinscope.slices.anchored_grids import AnchoredGrid, anchors_of
 from basinscope.slices.sampling import check_tolerance
 from basinscope.slices.subspaces import NORMALISATIONS, Subspace, random_directions
+from basinscope.weights.files import begins_as_checkpoint
 from basinscope.weights.points import Point, Weights
 
 Directions: TypeAlias = str | PathLike | Sequence[Mapping[str, Tensor]]
@@ -117,11 +119,22 @@ def surface(
     }
     known = xr.Dataset(attrs={"seed": seed})
     grid = AnchoredGrid("surface", anchors, {"x": [0], "y": [0]}, {"y": y, "x": x}, options, known)
+    if save_directions is not None:
+        _require_directions_file(save_directions, directions, run)
+    is_saved = False
 
-    def work(landscape: Landscape) -> xr.Dataset:
+    def saved_pair(landscape: Landscape) -> Sequence[Point]:
+        nonlocal is_saved
         pair = given or _named(landscape, origin, str(directions), seed)
         if save_directions is not None:
-            write_directions(pair, landscape.model, save_directions)
+            landscape.job.withdraw_overwritten()
+            overwrite = bool(run.get("overwrite"))
+            write_directions(pair, landscape.model, save_directions, overwrite=overwrite)
+            is_saved = True
+        return pair
+
+    def work(landscape: Landscape) -> xr.Dataset:
+        pair = saved_pair(landscape)
         subspace = Subspace.around(origin, pair)
         if not subspace.terms:
             warnings.warn(_ZERO_DIRECTIONS, BasinscopeWarning, stacklevel=2)
@@ -129,7 +142,26 @@ def surface(
         result = grid.measure(landscape, subspace, [np.ones_like(cell_x), cell_x, cell_y])
         return _with_eigenvalues(result, landscape, subspace) if eigenvalues else result
 
-    return run_job(landscape, "surface", anchors, options, work, **run)
+    result = run_job(landscape, "surface", anchors, options, work, **run)
+    # A job that was complete already has done no work. Eigenvectors cost too much to repeat.
+    if save_directions is not None and not is_saved:
+        is_costly = not given and directions == "hessian"
+        if not (is_costly and real_path(save_directions).exists()):
+            saved_pair(landscape)
+    return result
+
+
+def _require_directions_file(path: PathLike, directions: Directions, run: RunOptions) -> None:
+    target, out = real_path(path), run.get("out")
+    if out is not None and target == real_path(out):
+        raise BasinscopeError(f"save_directions and out are both {path}. Give each its own file.")
+    if begins_as_checkpoint(target):
+        raise BasinscopeError(
+            f"save_directions is {path}, a checkpoint, which may be an input. Name an .h5 file."
+        )
+    inputs = [directions] if isinstance(directions, str | os.PathLike) else []
+    overwrite = bool(run.get("overwrite"))
+    require_replaceable(path, holds_directions, overwrite=overwrite, inputs=inputs)
 
 
 def _with_eigenvalues(losses: xr.Dataset, landscape: Landscape, subspace: Subspace) -> xr.Dataset:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from basinscope.findings.finding import Finding
+from basinscope.formats.atomic import remove, replacing_together
 from basinscope.formats.results import save
 from basinscope.formats.summaries import to_json, write_json
 from basinscope.reporting.page import report
@@ -23,9 +24,11 @@ _TONES: dict[Verdict, Literal["good", "warning", "neutral"]] = {
 
 def write_experiment(plan: Plan, experiment: Experiment, outcome: Outcome) -> None:
     """Write one experiment's summary, plots and datasets."""
-    for name, dataset in outcome.datasets.items():
-        save(dataset, plan.out / f"{experiment.name}-{name}.nc")
     record = record_of(experiment, plan.settings, plan.out)
+    datasets = {plan.out / f"{experiment.name}-{n}.nc": d for n, d in outcome.datasets.items()}
+    if (record.folder / "summary.json").exists() and record.summary() is None:
+        # The settings have changed, and these would tell of the earlier ones after a kill.
+        remove([*datasets, plan.out / "summary.json", plan.out / "report.html"])
     record.write(
         outcome,
         study=plan.study.name,
@@ -33,6 +36,8 @@ def write_experiment(plan: Plan, experiment: Experiment, outcome: Outcome) -> No
         scale=plan.scale,
         cpu_seconds=round(sum(map(plan.store.cpu_seconds, record.runs)), 1),
     )
+    for file, dataset in datasets.items():
+        save(dataset, file, overwrite=True)
 
 
 def write_study(plan: Plan, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
@@ -51,18 +56,16 @@ def write_study(plan: Plan, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
         "claims": [claim.summary() for claim in claims],
         "settings": plan.settings,
     }
-    write_json(summary, plan.out / "summary.json")
-    report(
-        [],
-        plan.out / "report.html",
-        title=f"{plan.study.title} ({plan.scale} scale)",
-        findings=[*_caveats(plan.scale, missing), *map(_finding, claims)],
-        figures=[
-            (plot.title, plot.figure, plot.reading)
-            for outcome in outcomes.values()
-            for plot in outcome.plots
-        ],
-    )
+    figures = [(p.title, p.figure, p.reading) for each in outcomes.values() for p in each.plots]
+    with replacing_together([plan.out / "summary.json", plan.out / "report.html"]) as drafts:
+        write_json(summary, drafts[0])
+        report(
+            [],
+            drafts[1],
+            title=f"{plan.study.title} ({plan.scale} scale)",
+            findings=[*_caveats(plan.scale, missing), *map(_finding, claims)],
+            figures=figures,
+        )
     return json.loads(to_json(summary))
 
 

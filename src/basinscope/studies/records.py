@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.image import imread
 
-from basinscope.formats.atomic import replacing
+from basinscope.formats.atomic import replacing_together
 from basinscope.formats.summaries import write_json
 from basinscope.reporting.style import blank_figure
 from basinscope.studies.claims import Claim
@@ -27,10 +27,7 @@ class Record:
     runs: Sequence[Run]
 
     def write(self, outcome: Outcome, **about: Any) -> None:
-        """Store the plots, and then the summary that vouches for them."""
-        for plot in outcome.plots:
-            with replacing(self.folder / f"{plot.name}.png") as temporary:
-                plot.figure.savefig(temporary, format="png", dpi=_DPI)
+        """Store the summary and its plots. Without all of them, the record counts as absent."""
         summary = about | {
             "runs": len(self.runs),
             "fingerprint": self._fingerprint(),
@@ -40,7 +37,11 @@ class Record:
             ],
             "numbers": outcome.numbers,
         }
-        write_json(summary, self.folder / "summary.json")
+        files = ["summary.json", *(f"{plot.name}.png" for plot in outcome.plots)]
+        with replacing_together([self.folder / name for name in files]) as (first, *pictures):
+            write_json(summary, first)
+            for plot, picture in zip(outcome.plots, pictures, strict=True):
+                plot.figure.savefig(picture, format="png", dpi=_DPI)
 
     def summary(self) -> dict[str, Any] | None:
         """What was written, or None if it is absent, damaged, or from other settings."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import errno
-import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from basinscope.errors import BasinscopeError
+from basinscope.formats.marks import json_object, maker_of
+from basinscope.formats.ownership import require_replaceable
 from basinscope.jobs.ranks import alone
 from basinscope.jobs.ray_pools import Pool
 from basinscope.runtime.progress import say, track
@@ -34,6 +35,7 @@ def run_study(
     config: Config = None,
     experiments: Sequence[str] = (),
     ray: str | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Do the runs of a study that are missing, judge its claims, and write its report.
 
@@ -54,6 +56,9 @@ def run_study(
         without the runs.
     ray
         "local" or a Ray cluster's address, to do the runs side by side.
+    overwrite
+        Whether the summaries and the report may replace other work in `out`. Finished runs are
+        reused in any case.
 
     Returns
     -------
@@ -71,7 +76,9 @@ def run_study(
     ['5']
     """
     plan = plan_study(study, scale=scale, out=out, config=config, experiments=experiments)
-    _prepare_folder(plan)
+    if not overwrite:
+        _require_own_folder(plan)
+    _make_folder(plan)
     say(str(plan))
     outcomes = {}
     to_do, ended = [run for step in plan.steps for run in step.to_do], set()
@@ -100,9 +107,21 @@ def _resumable(plan: Plan) -> Iterator[None]:
         raise BasinscopeError(f"The disk is full. {kept}") from error
 
 
-def _prepare_folder(plan: Plan) -> None:
-    for path in (plan.out / "summary.json", *plan.out.glob("experiments/*/summary.json")):
-        _refuse_to_overwrite(path, plan)
+def _require_own_folder(plan: Plan) -> None:
+    for path in plan.out.glob("experiments/*/summary.json"):
+        if previous := json_object(path):  # A damaged one is written again.
+            _require_same_study(path, previous, plan)
+    summary = plan.out / "summary.json"
+    if previous := json_object(summary):
+        _require_same_study(summary, previous, plan)
+    require_replaceable(summary, lambda _: bool(previous), overwrite=False)
+    is_begun = bool(previous) or any(plan.out.glob("experiments/*/summary.json"))
+    datasets = (f for each in plan.study.experiments for f in plan.out.glob(f"{each.name}-*.nc"))
+    for path in (plan.out / "report.html", *datasets):
+        require_replaceable(path, lambda file: is_begun and bool(maker_of(file)), overwrite=False)
+
+
+def _make_folder(plan: Plan) -> None:
     try:
         plan.store.root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -111,12 +130,8 @@ def _prepare_folder(plan: Plan) -> None:
         ) from None
 
 
-def _refuse_to_overwrite(path: Path, plan: Plan) -> None:
-    try:
-        previous = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return
-    if not isinstance(previous, dict) or previous.get("study") != plan.study.name:
+def _require_same_study(path: Path, previous: dict[str, Any], plan: Plan) -> None:
+    if previous.get("study") != plan.study.name:
         raise BasinscopeError(
             f"{path} is not from the study {plan.study.name}."
             " Choose another folder, so that it is not overwritten."

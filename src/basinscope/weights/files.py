@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from safetensors.torch import load_file
 
 from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
 from basinscope.weights import archives
 from basinscope.weights.distributed import METADATA, read_distributed
 from basinscope.weights.pickles import load_saved
+from basinscope.weights.safetensors_files import load_safetensors
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 # Where a folder keeps its weights. The first group of patterns that finds anything decides.
@@ -188,6 +188,11 @@ def _is_safetensors(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{" and not head.startswith(archives.ZIP)
 
 
+def begins_as_checkpoint(path: Path) -> bool:
+    head = _head(path) if path.is_file() else b""
+    return _is_safetensors(head) or head.startswith((archives.ZIP, pickle.PROTO))
+
+
 def _read_file(path: Path) -> Any:
     head = _head(path)
     if head.startswith(b"version https://git-lfs"):
@@ -195,7 +200,7 @@ def _read_file(path: Path) -> Any:
     _require_memory(path, path)
     with _reporting_damage(path), path.open("rb") as file:
         if _is_safetensors(head):
-            return load_file(path)
+            return load_safetensors(path)
         if head.startswith(archives.ZIP):
             if archives.is_torchscript(path):
                 raise _torchscript_refusal(path)

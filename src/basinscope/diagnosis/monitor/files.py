@@ -8,6 +8,7 @@ import xarray as xr
 from torch import Tensor
 
 from basinscope.errors import BasinscopeError
+from basinscope.formats.atomic import remove, reporting_failure
 from basinscope.formats.results import load
 from basinscope.jobs import store
 
@@ -35,6 +36,11 @@ class MonitorFiles:
                 f"{self.record.parent} already holds a monitor's files. Choose another out, pass "
                 "overwrite=True to replace them, or give start_step to continue that run."
             )
+        if found and not overwrite and not self.record.exists():
+            raise BasinscopeError(
+                f"{self.folder} holds checkpoints, but no monitor's record vouches for them, and "
+                "some would be deleted. Choose another out, or pass overwrite=True."
+            )
         self.kept = {step: path for step, path in found.items() if step < start_step}
         self._superseded = set(found.values()) - set(self.kept.values())
         if not start_step or not self.record.exists():
@@ -50,14 +56,20 @@ class MonitorFiles:
             self._spared.add(step)
 
     def write(self, result: xr.Dataset, step: int, state: Mapping[str, Tensor]) -> None:
+        file = self.folder / f"step-{step:09d}.safetensors"
+        # The earlier run's checkpoints go first, or a kill would leave them beside the new record.
+        # The one from which training goes on is replaced in one step instead.
+        self._remove_superseded(but=file if step else None)
         store.write(result, self.record)
         if self.most:
-            file = self.folder / f"step-{step:09d}.safetensors"
             store.write(state, file)
             self.kept[step] = file
             self._thin()
-        for path in self._superseded - set(self.kept.values()):
-            path.unlink(missing_ok=True)
+            self._remove_superseded()
+
+    def _remove_superseded(self, but: Path | None = None) -> None:
+        with reporting_failure(self.folder):
+            remove(sorted(self._superseded - {but}))
         self._superseded.clear()
 
     def _thin(self) -> None:
