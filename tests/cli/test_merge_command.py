@@ -152,7 +152,8 @@ def test_an_adapter_that_is_no_plain_product_is_refused():
 
 
 def test_what_mergekit_can_express():
-    def configuration(*terms, places=("a", "b", "base")):
+    def configuration(*terms, densities=None):
+        places = ("a", "b", "base")
         recipe = Recipe(
             inputs=[Input(name=name, fingerprint="") for name in places],
             layers=["1", "11"],
@@ -161,13 +162,14 @@ def test_what_mergekit_can_express():
             as_given=False,
         )
         layer_of = {"1.weight": "1", "11.weight": "11"}
-        return yaml.safe_load(mergekit_configuration(recipe, dict(enumerate(places)), layer_of))
+        text = mergekit_configuration(recipe, dict(enumerate(places)), layer_of, densities)
+        return yaml.safe_load(text)
 
     by_layer = configuration((0, [0.2, 0.7]), (1, [0.8, 0.3]))["models"][0]["parameters"]["weight"]
     assert by_layer == [{"filter": "11.weight", "value": 0.7}, {"filter": "1.weight", "value": 0.2}]
     ties, dare = (Derived(method=m, members=(0, 1), base=2, density=0.2) for m in ("TIES", "DARE"))
-    found = configuration((2, [-0.5] * 2), (ties, [1.5] * 2))
+    densities = {member: {"1.weight": 0.2} for member in (0, 1)}
+    found = configuration((2, [-0.5] * 2), (ties, [1.5] * 2), densities=densities)
     assert (found["base_model"], found["parameters"]["lambda"]) == ("base", 1.5)
-    assert configuration((dare, [1, 1])) is None
-    assert configuration((ties, [0.5] * 2), (0, [0.5] * 2)) is None
-    assert configuration((0, [0.5] * 2), (1, [0.5] * 2), places=("a", "")) is None
+    assert configuration((dare, [1, 1]), densities=densities) is None
+    assert configuration((ties, [0.5] * 2), (0, [0.5] * 2), densities=densities) is None

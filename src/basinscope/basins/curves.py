@@ -21,6 +21,7 @@ from basinscope.runtime.checks import one_of, positive_number, whole_number
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import anchors_of, with_anchors
 from basinscope.slices.lines import with_threshold
+from basinscope.slices.mixtures import between
 from basinscope.slices.planes import plane
 from basinscope.slices.samples import path_dataset
 from basinscope.slices.sampling import sample
@@ -47,7 +48,8 @@ def connect(
 
     This is the test for mode connectivity (Garipov et al., 2018). Starting from the straight line,
     Adam minimises the mean loss over t in [0, 1] on the objective's data. Batch-norm statistics
-    are estimated again at each t. For the weights along the curve, use `train_curve`.
+    are estimated again at each t, but for layers that were frozen in training. For the weights
+    along the curve, use `train_curve`.
 
     Parameters
     ----------
@@ -91,6 +93,7 @@ def connect(
     options: dict[str, Any] = {"curve": curve, "bends": bends, "steps": steps, "seconds": seconds}
     options["learning_rate"] = learning_rate
     ends = anchors_of(landscape, (a, b), "ab")
+    landscape = between(landscape, ends)
     start, end = (NamedWeights(point, name) for name, point in ends.items())
 
     def work(landscape: Landscape) -> xr.Dataset:
@@ -288,7 +291,7 @@ def train_curve(
         "learning_rate": positive_number("learning_rate", learning_rate),
     }
     ends = finite_points(landscape, dict(anchors_of(landscape, (a, b), "ab")))
-    names = landscape.layout.names
+    names, landscape = landscape.layout.names, between(landscape, ends)
     line = Subspace.through(list(ends.values()))
     inner = [line.at((1 - t, t)) for t in np.linspace(0, 1, bends + 2)[1:-1]]
 

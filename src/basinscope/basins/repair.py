@@ -6,7 +6,7 @@ their standard deviations, by changing its weights and bias.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +17,14 @@ from torch import Tensor
 from basinscope.basins.passes import at_most, batches_of, traced
 from basinscope.graph.layers import layer_at, layers_of, readers, sole_user, unit_axis
 from basinscope.graph.structure import Graph, Node, Value
+from basinscope.objective.batchnorm import tensor_name
 from basinscope.objective.landscape import Landscape, landscape_of
 from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import anchors_of, with_anchors
 from basinscope.slices.lines import with_threshold
+from basinscope.slices.mixtures import between
 from basinscope.slices.samples import path_dataset
 from basinscope.slices.sampling import sample_points
 from basinscope.slices.subspaces import Subspace, distance
@@ -39,7 +41,7 @@ def repaired_line(
     The units of an averaged network vary less than those of its parents, which is called variance
     collapse. REPAIR (Jordan et al., 2023) rescales and shifts each hidden unit to the interpolated
     mean and standard deviation of its two ends. Batch-norm statistics are estimated again on the
-    objective's data. Align the ends first.
+    objective's data, but for layers that were frozen in training. Align the ends first.
 
     Parameters
     ----------
@@ -64,7 +66,7 @@ def repaired_line(
     landscape = landscape_of(objective)
     alpha = grids.axis((0, 1), points, including=(0, 1))
     anchors = anchors_of(landscape, (start, end), ("start", "end"))
-    ends = list(anchors.values())
+    ends, landscape = list(anchors.values()), between(landscape, anchors)
     repair, landscape = Repair(landscape, ends), with_fresh_statistics(landscape)
     mixtures = (repair.at((1 - share, share)) for share in alpha.tolist())
     samples = sample_points(landscape, mixtures, len(alpha), "Repaired line", keep_units=True)
@@ -121,7 +123,7 @@ class Repair:
         self._network = landscape.differentiable(parents[0])
         self._batches = landscape.evaluator().statistics_batches
         graph = traced(self._network, batches_of(landscape, 8)[0])
-        self.targets = _targets(graph, set(landscape.layout.names))
+        self.targets = _targets(graph, set(landscape.layout.names), landscape.resting)
         self._parents = [self._run(parent)[0] for parent in parents] if self.targets else []
 
     def at(self, shares: Sequence[float]) -> Point:
@@ -194,18 +196,21 @@ def _along(vector: Tensor, dim: int, ndim: int) -> Tensor:
     return vector.view(np.where(np.arange(ndim) == dim % ndim, -1, 1).tolist())
 
 
-def _targets(graph: Graph, trainable: set[str]) -> dict[str, _Target]:
-    """The hidden layers that no batch norm follows, and whose tensors are theirs alone."""
+def _targets(graph: Graph, trainable: set[str], resting: Collection[str]) -> dict[str, _Target]:
+    """The hidden layers that no live batch norm follows, and whose tensors are theirs alone."""
 
     def own(name: str | None) -> bool:
         return name is not None and name in trainable and len(readers(graph.weights[name])) == 1
 
     hidden = _feeding_layers(graph)
+    means = (graph.weights.get(tensor_name(layer, "running_mean")) for layer in resting)
+    at_rest = {node for mean in means if mean for node in readers(mean)}
     targets = {}
     for layer in layers_of(graph):
         output = layer.node.outputs[0]
         following = sole_user(output)
-        if output not in hidden or (following and "batch_norm" in following.op):
+        is_normalised = following and "batch_norm" in following.op and following not in at_rest
+        if output not in hidden or is_normalised:
             continue
         axis = unit_axis(layer, graph) if own(layer.weight) else None
         bias = layer.bias if own(layer.bias) else None

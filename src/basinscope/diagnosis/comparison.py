@@ -25,6 +25,7 @@ from basinscope.objective.landscape import Landscape, landscape_of
 from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import positive_number
+from basinscope.slices.mixtures import between
 from basinscope.weights.points import NamedWeights, Weights, distinct_names
 
 _GRADIENT_COST = 3
@@ -61,7 +62,8 @@ def compare(
         How many examples to measure on. By default the budget decides.
     batchnorm
         "recompute", "batch" or "keep", as in `Objective`. By default the statistics are
-        recomputed at each point, unless the objective says "batch".
+        recomputed at each point, but for layers that were frozen in training. An objective that
+        says "recompute" or "batch" is followed in every layer.
     threshold
         A barrier counts as low if its whole 95% interval is below this. By default it is the
         larger of 5% of the ends' mean loss and 1% of the best constant prediction's loss.
@@ -103,14 +105,16 @@ def compare(
         )
     plan = Plan(landscape, budget, examples)
     threshold = None if threshold is None else positive_number("threshold", threshold)
-    default = "recompute" if landscape.batchnorm == "keep" else landscape.batchnorm
-    landscape = landscape.variant(batchnorm=batchnorm or default)
+    landscape = landscape.variant(batchnorm=batchnorm)
     names = distinct_names(checkpoints, (f"checkpoint {number}" for number in count(1)))
     named = [
         NamedWeights(landscape.point(w), name) for w, name in zip(checkpoints, names, strict=True)
     ]
     for each in named:
         landscape.variant(examples=32).require_finite(each, each.name)
+    landscape = between(landscape, dict(zip(names, named, strict=True)))
+    if batchnorm is None and landscape.batchnorm == "keep":
+        landscape = landscape.variant(batchnorm="recompute")
 
     def work(landscape: Landscape) -> xr.DataTree:
         plan.settle(

@@ -38,6 +38,7 @@ class Pair:
         second: NamedWeights,
         threshold: float | None,
     ) -> None:
+        landscape = landscape.with_frozen_norms([first, second])
         self._whole, self._plan, self._stages, self._place = landscape, plan, stages, place
         self._landscape = landscape.variant(examples=plan.steps["line"].examples)
         self._first, self._second, self._threshold = first, second, threshold

@@ -59,22 +59,29 @@ class Recipe(BaseModel):
 
 
 def mergekit_configuration(
-    recipe: Recipe, places: Mapping[int, str], layer_of: Mapping[str, str]
+    recipe: Recipe,
+    places: Mapping[int, str],
+    layer_of: Mapping[str, str],
+    densities: Mapping[int, Mapping[str, float]] | None = None,
 ) -> str:
     """The YAML that makes the same weights, or "" if mergekit has no method for them.
 
     `places` says where mergekit finds each input, and `layer_of` has every name of each tensor.
+    TIES needs `densities`, for each member and tensor.
     """
-    dtypes = set(recipe.dtypes.values())
-    if (
-        recipe.as_given
-        or len(dtypes) != 1
-        or not all(places.get(index) for index in recipe.needed())
-    ):
+    method = _linear(recipe, places, layer_of) or (densities and _ties(recipe, places, densities))
+    if not method:
         return ""
-    method = _linear(recipe, places, layer_of) or _ties(recipe, places)
-    precision = {"dtype": "float32", "out_dtype": dtypes.pop()}
-    return yaml.safe_dump(method | precision, sort_keys=False) if method else ""
+    (dtype,) = set(recipe.dtypes.values())
+    return yaml.safe_dump(method | {"dtype": "float32", "out_dtype": dtype}, sort_keys=False)
+
+
+def _by_tensor(values: Mapping[str, float]) -> object:
+    if len(set(values.values())) == 1:
+        return next(iter(values.values()))
+    # The first filter that is part of a name wins.
+    names = sorted(values, key=len, reverse=True)
+    return [{"filter": name, "value": values[name]} for name in names]
 
 
 def _linear(
@@ -84,18 +91,15 @@ def _linear(
     for term in recipe.terms:
         if not isinstance(term.ingredient, int):
             return {}
-        weight: object = term.coefficients[0]
-        if len(set(term.coefficients)) > 1:
-            # The first filter that is part of a name wins. With no default, a name that mergekit
-            # spells otherwise is an error there, and not a wrong merge.
-            by_layer = dict(zip(recipe.layers, term.coefficients, strict=True))
-            names = sorted(layer_of, key=len, reverse=True)
-            weight = [{"filter": name, "value": by_layer[layer_of[name]]} for name in names]
+        by_layer = dict(zip(recipe.layers, term.coefficients, strict=True))
+        weight = _by_tensor({name: by_layer[layer] for name, layer in layer_of.items()})
         models.append({"model": places[term.ingredient], "parameters": {"weight": weight}})
     return {"merge_method": "linear", "models": models, "parameters": {"normalize": False}}
 
 
-def _ties(recipe: Recipe, places: Mapping[int, str]) -> dict[str, object]:
+def _ties(
+    recipe: Recipe, places: Mapping[int, str], densities: Mapping[int, Mapping[str, float]]
+) -> dict[str, object]:
     """DARE has no counterpart, since mergekit would drop other entries."""
     for term in recipe.terms:
         ties = term.ingredient
@@ -103,13 +107,14 @@ def _ties(recipe: Recipe, places: Mapping[int, str]) -> dict[str, object]:
             continue
         only_base = all(other.ingredient in (ties, ties.base) for other in recipe.terms)
         if only_base and len(set(term.coefficients)) == 1:
+            models = [
+                {"model": places[index], "parameters": {"density": _by_tensor(densities[index])}}
+                for index in ties.members
+            ]
             return {
                 "merge_method": "ties",
                 "base_model": places[ties.base],
-                "models": [
-                    {"model": places[index], "parameters": {"weight": 1.0, "density": ties.density}}
-                    for index in ties.members
-                ],
-                "parameters": {"normalize": True, "lambda": term.coefficients[0]},
+                "models": models,
+                "parameters": {"weight": 1.0, "normalize": True, "lambda": term.coefficients[0]},
             }
     return {}

@@ -1,6 +1,6 @@
 """The three ways to treat batch-norm statistics."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from math import ceil
 from typing import Any
@@ -16,19 +16,48 @@ from basinscope.runtime.torch_internals import BatchNorm
 MODES = ("keep", "recompute", "batch")
 # Statistics are those of one batch of all the data while its widest activation fits in this.
 ONE_BATCH_BYTES = 256 * 2**20
+_LEAST_ROUNDING = 1e-6  # An average of equal numbers, as in an EMA, may differ by this share.
 
 
 def _is_scripted(layer: nn.Module) -> bool:
     return isinstance(layer, torch.jit.ScriptModule)
 
 
-def norm_layers(module: nn.Module) -> list[Any]:
-    return [
-        layer
-        for layer in module.modules()
+def named_norm_layers(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: layer
+        for name, layer in module.named_modules()
         if isinstance(layer, BatchNorm)
         or (_is_scripted(layer) and "BatchNorm" in layer.original_name)  # type: ignore[operator]
-    ]
+    }
+
+
+def norm_layers(module: nn.Module) -> list[Any]:
+    return list(named_norm_layers(module).values())
+
+
+def tensor_name(layer: str, tensor: str) -> str:
+    return f"{layer}.{tensor}".lstrip(".")
+
+
+def same_statistics(layer: str, first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    """Whether two checkpoints agree in them, but for the order of the units and for rounding."""
+    for name in (tensor_name(layer, each) for each in ("running_mean", "running_var")):
+        if name not in first:
+            return False
+        one, other = (point[name].sort().values for point in (first, second))
+        rounding = max(_rounding(one), _rounding(other))
+        if _rounding(one) == _rounding(other):
+            rounding = _LEAST_ROUNDING
+        if not one.allclose(other, rtol=rounding, atol=rounding * 1e-3):
+            return False
+    return True
+
+
+def _rounding(values: Tensor) -> float:
+    """The relative error of the half precision in which they were saved, if they were."""
+    fitting = (k for k in (torch.bfloat16, torch.float16) if values.to(k).to(values).equal(values))
+    return next((torch.finfo(kind).eps for kind in fitting), _LEAST_ROUNDING)
 
 
 @contextmanager

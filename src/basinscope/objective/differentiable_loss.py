@@ -36,7 +36,7 @@ class DifferentiableLoss:
 
     def running(self) -> AbstractContextManager[None]:
         """Wrap each pass over the data in this."""
-        return self._replica.running(self._evaluator.mode)
+        return self._replica.running(self._evaluator.mode, self._evaluator.resting)
 
     def training(self) -> AbstractContextManager[None]:
         """Run as a training loop does. The caller seeds, since `running` repeats its draws."""

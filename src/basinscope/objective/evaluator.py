@@ -61,10 +61,12 @@ class Evaluator:
         replica: Callable[[], Replica],
         data: FrozenData,
         mode: str,
+        resting: frozenset[str],
         choices: TuningChoices,
         shared: SharedState,
     ) -> None:
         self._replica, self.data, self.mode = replica, data, mode
+        self.resting = resting  # The batch norms to which `mode` does not apply.
         self._choices, self._shared = choices, shared
         self._weighted_batches: dict[int | None, list[WeightedBatch]] = {}
         self._for_statistics: dict[int | None, FrozenData] = {}
@@ -173,11 +175,11 @@ class Evaluator:
 
     def recompute_statistics(self, replica: Replica) -> None:
         """Running out of device memory halves the batches here too."""
-        batches = self.statistics_batches
+        layers, batches = replica.live_norms(self.resting), self.statistics_batches
         while True:
             try:
                 with replica.running():
-                    return batchnorm.recompute(replica.norm_layers, batches, replica.forward)
+                    return batchnorm.recompute(layers, batches, replica.forward)
             except torch.OutOfMemoryError as error:
                 half = max(ceil(max(map(count, batches)) / 2), _LEAST_FOR_STATISTICS)
                 self._choices.revise(f"statistics batch size:{self.name}", half)
@@ -209,7 +211,7 @@ class Evaluator:
     @torch.no_grad()
     def _measure(self) -> Measurement:
         weighted_batches, replica = self.weighted_batches, self.replica
-        with replica.running(self.mode):
+        with replica.running(self.mode, self.resting):
             outputs = (self._outputs(each.batch, each.draw) for each in weighted_batches)
             first = [*next(outputs), replica.task.penalty_of(replica.module)]
             found = joined(chain([first], outputs))

@@ -4,7 +4,7 @@ import copy
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 from functools import lru_cache, partial
 from typing import Any
@@ -17,7 +17,7 @@ from basinscope.batches.frozen import FrozenData
 from basinscope.batches.objects import all_tensors
 from basinscope.errors import BasinscopeError
 from basinscope.objective import tuning
-from basinscope.objective.batchnorm import MODES
+from basinscope.objective.batchnorm import MODES, same_statistics, tensor_name
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.evaluator import Evaluator
 from basinscope.objective.gradient_check import Context, differentiable_mode
@@ -64,7 +64,10 @@ class Landscape(Objective):
         self._mode = mode = [template.mode]
         own = lru_cache(1)(partial(template.replica, self.seed, None))
         self._replica = lambda: own(mode[0])
-        self._evaluators: dict[tuple[FrozenData, str], Evaluator] = {}
+        self._evaluators: dict[tuple[FrozenData, str, frozenset[str]], Evaluator] = {}
+        self.resting = frozenset[str]()  # Batch norms that keep their statistics in every mode.
+        self.unsaved: set[str] = set()  # Tensors that some checkpoint of this call lacked.
+        self._finds_frozen_norms = False
 
     @property
     def examples(self) -> int:
@@ -72,7 +75,13 @@ class Landscape(Objective):
 
     @property
     def has_batchnorm(self) -> bool:
-        return bool(self._template.norm_layers)
+        """Whether it has any that is not at rest."""
+        return bool(self._template.norm_layers - self.resting)
+
+    @property
+    def sample(self) -> Any:
+        """A batch of a few real examples."""
+        return self._template.sample
 
     @property
     def task(self) -> Task:
@@ -109,6 +118,29 @@ class Landscape(Objective):
             other.held_out = other.held_out and self._subset(other.held_out, examples, draw)
         return other
 
+    def with_frozen_norms(self, checkpoints: Iterable[Point]) -> "Landscape":
+        """The same function, with the batch norms at rest whose statistics training left alone.
+
+        Those are alike in all the checkpoints. A mode that the user chose holds for every layer.
+        """
+        if not self.has_batchnorm or not (self.batchnorm == "keep" or self._finds_frozen_norms):
+            return self
+        points = iter(checkpoints)
+        first, frozen = next(points), self._template.norm_layers
+
+        def is_frozen(layer: str, point: Point) -> bool:
+            mean, weight = (tensor_name(layer, name) for name in ("running_mean", "weight"))
+            is_trained = weight not in point or not point[weight].equal(first[weight])
+            if is_trained and mean in self.unsaved:  # The model's own stand in, and show nothing.
+                return False
+            return same_statistics(layer, first, point)
+
+        for point in points:
+            frozen = frozenset(layer for layer in frozen if is_frozen(layer, point))
+        other = copy.copy(self)
+        other.resting, other._finds_frozen_norms = self.resting | frozen, True
+        return other
+
     def with_data(self, data: FrozenData, held_out: FrozenData | None = None) -> "Landscape":
         """The same function on other frozen batches."""
         other = copy.copy(self)
@@ -133,6 +165,7 @@ class Landscape(Objective):
                 f"{type(weights).__name__}."
             )
         if len(given) < len(self.expected.tensors):  # Frozen tensors need not be saved.
+            self.unsaved |= self.expected.tensors.keys() - given.keys()
             given = template.read(self.model, "The model") | given
         return {name: given[name] for name in self.expected.tensors}
 
@@ -158,11 +191,10 @@ class Landscape(Objective):
         """The evaluator of `data`, shared with every variant that can share it."""
         data = data or self.data
         mode = self.batchnorm if self.has_batchnorm else "keep"
-        if (data, mode) not in self._evaluators:
-            self._evaluators[data, mode] = Evaluator(
-                self._replica, data, mode, self.choices, self._shared
-            )
-        return self._evaluators[data, mode]
+        key = data, mode, frozenset() if mode == "keep" else self.resting
+        if key not in self._evaluators:
+            self._evaluators[key] = Evaluator(self._replica, *key, self.choices, self._shared)
+        return self._evaluators[key]
 
     def measure(self, point: Mapping[str, Tensor] | None = None) -> dict[str, Measurement]:
         """Measure at `point`, or where the replica stands. Keys are the prefixes of variables."""
@@ -243,7 +275,7 @@ class Landscape(Objective):
             "examples": self.examples,
             **held_out,
             "batchnorm": self.batchnorm,
-            "batchnorm_layers": self._template.norm_layers,
+            "batchnorm_layers": len(self._template.norm_layers - self.resting),
             "device": str(self.device),
             "evaluator": json.dumps(self.choices.reported(self.evaluator().name)),
         }

@@ -1,6 +1,6 @@
 """A private copy of the model that can be moved to any point and run on a batch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -65,7 +65,8 @@ class Replica:
         stored = stored_tensors(self.module)[0]
         self.tensors = split_complex(self.module, stored) | self._extra.tensors()
         self.has_views = bool(own.views) or any(self.tensors[n] is not stored[n] for n in stored)
-        self.norm_layers = batchnorm.norm_layers(self.module)
+        self._named_norms = batchnorm.named_norm_layers(self.module)
+        self.norm_layers = list(self._named_norms.values())
         self._modules = [each for each in own.objects if isinstance(each, nn.Module)]
         self._generators = [each for each in own.objects if isinstance(each, GENERATORS)]
         for layer in map(self.module.get_submodule, mode.unswitched):
@@ -109,11 +110,14 @@ class Replica:
             for name, tensor in self.tensors.items()
         }
 
+    def live_norms(self, resting: Collection[str]) -> list[Any]:
+        return [layer for name, layer in self._named_norms.items() if name not in resting]
+
     @contextmanager
-    def running(self, statistics: str = "keep") -> Iterator[None]:
-        """One repeatable pass over data."""
+    def running(self, statistics: str = "keep", resting: Collection[str] = ()) -> Iterator[None]:
+        """One repeatable pass over data. The batch norms in `resting` use stored statistics."""
         assert self._loaded, "a replica has no weights until a point is loaded"
-        layers = self.norm_layers if statistics == "batch" else []
+        layers = self.live_norms(resting) if statistics == "batch" else []
         with (
             self._seeded(self.seed),
             never_autocast(self.device),

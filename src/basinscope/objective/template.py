@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from basinscope.batches.freezing import DataSources
 from basinscope.batches.frozen import FrozenData
 from basinscope.objective.batch_weights import BatchWeights
-from basinscope.objective.batchnorm import norm_layers
+from basinscope.objective.batchnorm import named_norm_layers
 from basinscope.objective.copies import ModelCopy, copy_into, hollow_copy, stored_tensors, unwrapped
 from basinscope.objective.extra_state import ExtraState, extra_states
+from basinscope.objective.packed_weights import PackedWeights, packed_entries
 from basinscope.objective.replica import Replica, RunMode
 from basinscope.objective.task import Task
 from basinscope.runtime.torch_internals import plain_name
@@ -30,7 +31,7 @@ class Template:
 
     def __init__(self, source: ModelCopy, device: torch.device, dtype: torch.dtype) -> None:
         self.source, self.task, self.device = source, source.task, device
-        self.extra = ExtraState(source.module)
+        self.extra, self._packed = ExtraState(source.module), PackedWeights(source.module)
         tensors, first_name = stored_tensors(source.module)
         for name, tensor in tensors.items():
             if tensor.is_complex() and tensor.requires_grad:
@@ -44,7 +45,7 @@ class Template:
         weights = {name for name, t in tensors.items() if isinstance(t, nn.Parameter)}
         is_base = sum(tensors[name].numel() for name in weights - trainable.keys()) > _LARGE_BASE
         self.frozen = weights - trainable.keys() if is_base else set()
-        self.norm_layers = len(norm_layers(source.module))
+        self.norm_layers = frozenset(named_norm_layers(source.module))
         self.mode = RunMode(reloads=bool(extra))
         self.sample: Any = None  # A few real examples.
         self.bytes_per_example = 1
@@ -59,6 +60,7 @@ class Template:
     def fit(self, state: Mapping[str, Any], label: str) -> Point:
         """A state dict under the model's names. It may lack those of frozen tensors."""
         check_adapter_settings(state, self.source.module, label)
+        state = self._packed.without(state, label)
         return self.expected.fit(self.extra.flattened(state, label), label)
 
     def read(self, module: nn.Module, label: str) -> Point:
@@ -68,7 +70,9 @@ class Template:
             given = self.source.module.get_submodule(name).training
             if dict(module.named_modules()).get(name, module).training != given:
                 return self.read(_switched(module, given), label)
-        return self.fit(stored_tensors(module)[0] | extra_states(module), label)
+        return self.fit(
+            stored_tensors(module)[0] | extra_states(module) | packed_entries(module), label
+        )
 
     def state_dict(self, model: nn.Module, point: Point) -> dict[str, Any]:
         """`point` as the user's model loads it: its names, its precision, on the CPU."""

@@ -16,6 +16,7 @@ from basinscope.objective.threshold import constant_loss, default_threshold
 from basinscope.runtime.checks import positive_number
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import AnchoredGrid, anchors_of
+from basinscope.slices.mixtures import between
 from basinscope.slices.samples import path_dataset
 from basinscope.slices.sampling import check_tolerance
 from basinscope.slices.subspaces import Subspace, distance, norm
@@ -80,7 +81,7 @@ def line(
     alpha = grids.axis(span, points, including=(0, 1))
     check_tolerance(tolerance)
     anchors = anchors_of(landscape, (start, end), ("start", "end"))
-    ends = list(anchors.values())
+    ends, landscape = list(anchors.values()), between(landscape, anchors)
     options = {"points": points, "span": span, "tolerance": tolerance}
     known = xr.Dataset({"distance": distance(landscape.layout, *ends)})
     grid = AnchoredGrid("line", anchors, {"alpha": (0, 1)}, {"alpha": alpha}, options, known)
@@ -161,7 +162,7 @@ def profile(
     check_tolerance(tolerance)
     grids.axis(span or (-1, 1), points)
     anchors = anchors_of(landscape, (final, initial), ("final", "initial"))
-    ends = list(anchors.values())
+    ends, landscape = list(anchors.values()), between(landscape, anchors)
     length = distance(landscape.layout, *ends)
     if not 0 < length < np.inf:
         raise BasinscopeError(

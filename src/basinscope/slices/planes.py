@@ -13,6 +13,7 @@ from basinscope.objective.measurement import Array
 from basinscope.objective.objective import Objective
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import AnchoredGrid, anchors_of
+from basinscope.slices.mixtures import between
 from basinscope.slices.sampling import check_tolerance
 from basinscope.slices.subspaces import Subspace, distance, inner
 from basinscope.weights.points import Weights
@@ -222,6 +223,7 @@ def _measure_mixtures(
     landscape: Landscape, grid: AnchoredGrid, mixtures: Sequence[Array], run: RunOptions
 ) -> xr.Dataset:
     check_tolerance(grid.options["tolerance"])
+    landscape = between(landscape, grid.anchors)
 
     def work(landscape: Landscape) -> xr.Dataset:
         return grid.measure(landscape, Subspace.through(list(grid.anchors.values())), mixtures)

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import IO, Any, Unpack
+from typing import IO, Unpack
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from basinscope.objective.objective import Objective
 from basinscope.runtime.progress import track
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import AnchoredGrid
+from basinscope.slices.mixtures import require_mixable
 from basinscope.slices.sampling import check_tolerance, sample_points
 from basinscope.slices.subspaces import Subspace
 from basinscope.weights.ordering import in_order
@@ -91,9 +92,9 @@ def trajectory(
     landscape.require_finite(last, names[-1])
     # On disk, so that memory does not grow with the number of checkpoints.
     with tempfile.TemporaryFile(prefix="basinscope-") as file:
-        flat = landscape.layout.flatten(last).cpu().numpy()
-        offsets = _Rows(file, flat.dtype, (len(ordered), flat.size))
-        digests = _write_offsets(landscape, dict(zip(names, ordered, strict=True)), flat, offsets)
+        dtype = torch.empty(0, dtype=landscape.layout.dtype).numpy().dtype
+        offsets = _Rows(file, dtype, (len(ordered), landscape.layout.size))
+        digests = _write_offsets(landscape, dict(zip(names, ordered, strict=True)), last, offsets)
         directions, path, off_plane, explained = _principal_plane(offsets)
     x = grids.covering(path[:, 0], across, margin)
     # A straight run has no extent of its own along y.
@@ -149,14 +150,15 @@ class _Rows:
 
 
 def _write_offsets(
-    landscape: Landscape, checkpoints: dict[str, Weights], last: Any, offsets: _Rows
+    landscape: Landscape, checkpoints: dict[str, Weights], last: Point, offsets: _Rows
 ) -> dict[str, str]:
-    digests = {}
+    digests, origin = {}, landscape.layout.flatten(last).cpu().numpy()
     for name in track(checkpoints, "Reading checkpoints"):
         point = landscape.point(checkpoints[name])
-        offsets.append(row := landscape.layout.flatten(point).cpu().numpy() - last)
+        offsets.append(row := landscape.layout.flatten(point).cpu().numpy() - origin)
         if not np.isfinite(row).all():
             raise BasinscopeError(f"Checkpoint {name} holds NaN or infinity. Leave it out.")
+        require_mixable(landscape, {name: point, next(reversed(checkpoints)): last})
         digests[name] = fingerprint(point.values())
     return digests
 

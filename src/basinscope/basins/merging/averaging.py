@@ -25,6 +25,7 @@ from basinscope.objective.landscape import HELD_OUT, Landscape, landscape_of
 from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import one_of
+from basinscope.slices.mixtures import between
 from basinscope.slices.samples import Samples
 from basinscope.slices.sampling import sample_points
 from basinscope.slices.subspaces import mean_of
@@ -91,7 +92,8 @@ def merge(
     reader = Reader(landscape.model, landscape.device)
     given = (reader.read(weights, note=True) for weights in checkpoints)
     parents = finite_points(landscape, dict(zip(names, given, strict=True)))
-    points = list(parents.values())
+    landscape.unsaved |= reader.unsaved
+    points, landscape = list(parents.values()), between(landscape, parents)
     stored = landscape.variant(batchnorm="keep")  # Each network as it would be used.
 
     @cache

@@ -10,8 +10,9 @@ import xarray as xr
 
 from basinscope.basins.merging.adapters import folded
 from basinscope.basins.merging.final_test import final_test
-from basinscope.basins.merging.ingredients import Ingredients, layer_name
-from basinscope.basins.merging.reading import Reader, hub_place, listed
+from basinscope.basins.merging.ingredients import Ingredients
+from basinscope.basins.merging.mergekit import for_mergekit
+from basinscope.basins.merging.reading import Reader, listed
 from basinscope.basins.merging.recipes import beyond_formula, packed
 from basinscope.basins.merging.search import SINGLE, Candidate, Search, expected_candidates
 from basinscope.basins.merging.tasks import (
@@ -25,12 +26,13 @@ from basinscope.basins.merging.tasks import (
 from basinscope.basins.symmetry.alignment import ExplainedStateDict
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.errors import BasinscopeError, BasinscopeWarning
-from basinscope.formats.recipes import Input, Recipe, Term, mergekit_configuration
+from basinscope.formats.recipes import Input, Recipe, Term
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import positive_number
 from basinscope.runtime.progress import track
+from basinscope.slices.mixtures import require_mixable
 from basinscope.weights.points import Point, Weights, distinct_names, is_finite
 
 # The shares of the budget for scoring candidates, for their statistics, and for the final test.
@@ -103,6 +105,11 @@ def best_merge(
     reader = Reader(first.model, first.device)
     with Ingredients(reader.names, reader.parameters) as ingredients:
         inputs, usable = _read(reader, ingredients, given, names, count)
+        readable = {index: names[index] for index in usable}
+        for task, landscape in landscapes.items():
+            landscape.unsaved |= reader.unsaved
+            landscapes[task] = _between(landscape, ingredients, readable, count)
+        first = next(iter(landscapes.values()))
         work = expected_candidates(len(given), base is not None)
         tasks = _tasks(list(landscapes.values()), ingredients.point(usable[0]), work, budget)
         search = Search(ingredients, tasks, chosen_by)
@@ -129,14 +136,11 @@ def best_merge(
         )
         result = xr.merge(
             [_scores(search, list(landscapes)), tested, _coefficients(search, winner, inputs)]
-        )
-    layer_of = {name: layer_name(own) for name, own in reader.first_name.items()}
-    places = dict(enumerate(map(hub_place, given)))
+        ).assign(for_mergekit(recipe, tensors, ingredients, reader, given))
     result = result.assign(
         aligned=("checkpoint", np.isin(range(len(given)), search.aligned)),
         recipe=recipe.model_dump_json(),
         recipe_tensors=("byte", packed(tensors)),
-        mergekit="" if tensors else mergekit_configuration(recipe, places, layer_of),
     ).assign_coords(checkpoint=[each.name for each in inputs])
     options = {"metric": metric, "maximize": chosen_by.maximize, "budget": budget}
     result = labelled(result, "best_merge", first, options=options | {"base": base is not None})
@@ -160,6 +164,17 @@ def _read(
             "Every checkpoint holds NaN or infinity. Use some from before training diverged."
         )
     return inputs, usable
+
+
+def _between(
+    landscape: Landscape, ingredients: Ingredients, names: dict[int, str], base: int
+) -> Landscape:
+    """As `between`, but a checkpoint at a time. Only the fine-tunes show what was frozen."""
+    first, *others = names
+    for other in others:
+        require_mixable(landscape, {names[i]: ingredients.point(i) for i in (first, other)})
+    tuned = [index for index in names if index != base] or [base]
+    return landscape.with_frozen_norms(map(ingredients.point, tuned))
 
 
 def _require_two(search: Search, inputs: list[Input], usable: list[int]) -> None:

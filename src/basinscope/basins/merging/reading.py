@@ -78,6 +78,7 @@ class Reader:
             if isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
         ]
         self.dtypes: dict[str, torch.dtype] = {}
+        self.unsaved: set[str] = set()  # Tensors that some checkpoint lacked.
 
     @property
     def _expected(self) -> Mapping[str, Tensor]:
@@ -110,6 +111,7 @@ class Reader:
         """The point of a state dict, with the model's own values for what it need not hold."""
         given = self._template.fit(state, label)
         if len(given) < len(self.names):
+            self.unsaved |= set(self.names) - given.keys()
             given = self._template.read(self.model, "The model") | given
         return {name: given[name] for name in self.names}
 
@@ -131,4 +133,12 @@ class Reader:
             found = {saved[name].dtype} if name in saved else by_shape.get(slot.shape, set())
             if slot.is_floating_point() and (found := {stated} if stated else found):
                 known = [self.dtypes[name]] if name in self.dtypes else []
-                self.dtypes[name] = reduce(torch.promote_types, [*found, *known])
+                self.dtypes[name] = reduce(_holding, [*found, *known])
+
+
+def _holding(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """The narrowest precision that holds both. PyTorch has no rule for float8."""
+    if first == second:
+        return first
+    half = torch.bfloat16 if torch.bfloat16 in (first, second) else torch.float16
+    return torch.promote_types(*(half if each.itemsize == 1 else each for each in (first, second)))

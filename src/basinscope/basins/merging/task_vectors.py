@@ -36,14 +36,17 @@ def ties(vectors: Iterable[Tensor], density: float) -> Tensor:
     """Trim each to its largest entries, elect the sign of their sum, and average what agrees."""
     sums, counts = torch.zeros(()), torch.zeros(())
     for vector in vectors:
-        dropped = vector.numel() - max(int(density * vector.numel()), 1)
-        if dropped > 0:
-            sizes = vector.abs()
-            vector = vector * (sizes >= sizes.flatten().kthvalue(dropped + 1).values)
+        vector = vector * largest(vector, density)
         signed = torch.stack([vector.clamp(min=0), vector.clamp(max=0)])
         sums, counts = signed + sums, (signed != 0) + counts
     positive, negative = sums / counts.clamp(min=1)
     return torch.where(sums.sum(0) >= 0, positive, negative)
+
+
+def largest(vector: Tensor, density: float) -> Tensor:
+    """Marks that share of the entries, but at least one, and all that tie with the last."""
+    sizes, dropped = vector.abs(), vector.numel() - max(int(density * vector.numel()), 1)
+    return sizes >= (sizes.flatten().kthvalue(dropped + 1).values if dropped > 0 else 0)
 
 
 def dare(vectors: Iterable[Tensor], density: float, seed: list[int]) -> Tensor:

@@ -34,7 +34,7 @@ from basinscope.graph.structure import Graph
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
 from basinscope.slices.subspaces import distance
-from basinscope.weights.points import Point
+from basinscope.weights.points import Point, equal
 
 _CHANGES_OUTPUT = "changed the output when it was reordered"
 _NOT_EXACT = "it changed the output when it was tried"
@@ -204,11 +204,16 @@ def _graphs(network: DifferentiableLoss, batches: list[Any]) -> tuple[list[Graph
 
 
 def _shared_and_frozen(network: DifferentiableLoss, reference: Point, other: Point) -> set[str]:
-    """The base of an adapted model must stay in the order that the adapter's users have."""
+    """The base of an adapted model must stay in the order that the adapter's users have.
+
+    So must a shared mask or table, or the two would no longer have an average.
+    """
     return {
         name
-        for name, tensor in network.module.named_parameters()
-        if not tensor.requires_grad and tensor.ndim > 1 and reference[name].equal(other[name])
+        for name, tensor in network.tensors.items()
+        if not tensor.requires_grad
+        and tensor.ndim > (1 if tensor.is_floating_point() else 0)
+        and equal(reference[name], other[name])
     }
 
 

@@ -97,6 +97,7 @@ def align(
     whole_number("steps", steps)
     names = distinct_names([reference, other], ["reference", "other"])
     points = finite_points(landscape, dict(zip(names, (reference, other), strict=True)))
+    landscape = landscape.with_frozen_norms(points.values())
     matching = choose_matching(
         landscape, list(points.values()), method, continuous=continuous, steps=steps
     )

@@ -23,16 +23,15 @@ _COMPANIONS = (
 
 
 def origin_of(name: str) -> tuple[torch.dtype, str]:
-    """The precision in which a model or an adapter's base was saved, and mergekit's name for it."""
+    """The precision in which a model or an adapter's base was saved, and a whole model's folder."""
     with _quiet_transformers(name) as transformers:
-        place = str(Path(name).absolute()) if Path(name).is_dir() else name
         if _is_adapter(name):
             import peft
 
-            dtype, base = origin_of(peft.PeftConfig.from_pretrained(name).base_model_name_or_path)
-            return dtype, f"{base}+{place}"
+            return origin_of(peft.PeftConfig.from_pretrained(name).base_model_name_or_path)[0], ""
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        return config.dtype or torch.float32, place
+        folder = _folder_of(name)
+        return config.dtype or torch.float32, str(folder.absolute()) if folder else ""
 
 
 def save_pretrained(

@@ -106,6 +106,7 @@ class RayPointEvaluator:
             list(zip(names, batch_weights, strict=True)),
             landscape.seed,
             landscape.batchnorm,
+            landscape.resting,
             landscape.replica.mode,
             landscape.choices.made,
             self._subspace,
@@ -127,6 +128,7 @@ class Assignment:
     splits: list[tuple[str, Any]]  # The name of its batches, and their `BatchWeights`.
     seed: int
     batchnorm: str
+    resting: frozenset[str]
     mode: RunMode
     choices: Mapping[str, Any]
     subspace: Subspace
@@ -139,6 +141,7 @@ class Assignment:
             module, task = held.pop("model")
             held["objective"] = rebuilt_landscape(module, task, splits[0].cut()[0], self.seed)
         landscape = held["objective"].with_data(*splits).variant(batchnorm=self.batchnorm)
+        landscape.resting = self.resting
         landscape.use_mode(self.mode)
         landscape.choices.made.update(self.choices)
         for split, (_, batch_weights) in zip((landscape.data, landscape.held_out), self.splits):  # noqa: B905

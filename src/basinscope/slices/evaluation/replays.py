@@ -47,7 +47,7 @@ class Replay:
             for name, terms in subspace.terms.items()
             if terms[0].is_floating_point() and not name.endswith("running_var")
         }
-        layers = replica.norm_layers if self.recomputes else []
+        layers = replica.live_norms(landscape.resting) if self.recomputes else []
         statistics = {id(buffer) for layer in layers for buffer in layer.buffers()}
         self._moving = {
             name: tensor
@@ -79,7 +79,7 @@ class Replay:
         self.cached_bytes = 0
 
     def _program(self, evaluator: Evaluator, batch: Any) -> Program:
-        with self._replica.running(evaluator.mode):
+        with self._replica.running(evaluator.mode, evaluator.resting):
             traced = trace(evaluator.outputs, batch, self._moving, self._replica.device)
         # The other half is for what frozen layers give.
         return Program(traced, self._linear, CACHE_BYTES / 2 * count(batch) / self._examples)
@@ -106,7 +106,8 @@ class Replay:
         # The last of each shape was traced, so this takes the first.
         for index in map(self._forms.index, self._programs):
             evaluator, batch = self._batches[index]
-            with torch.no_grad(), self._replica.running(evaluator.mode), trying_users_code():
+            running = self._replica.running(evaluator.mode, evaluator.resting)
+            with torch.no_grad(), running, trying_users_code():
                 expected = evaluator.outputs(batch)
             found = self.run_batch(index, row)
             if not expected[0].isfinite().any() or not same_outputs(expected, found):

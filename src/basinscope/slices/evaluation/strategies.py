@@ -53,7 +53,7 @@ def choose(
 ) -> tuple[Strategy, Replay | None]:
     """The fastest way that agrees with the model. It moves the replica from `subspace.base`."""
     evaluator, timed = landscape.evaluator(), partial(_seconds, landscape.device)
-    with torch.no_grad(), landscape.replica.running(evaluator.mode):
+    with torch.no_grad(), landscape.replica.running(evaluator.mode, evaluator.resting):
         run = partial(evaluator.outputs, evaluator.weighted_batches[0].batch)
         batch_seconds = timed(run)
         if batch_seconds < 10 * _SMALL_BATCH_SECONDS:
