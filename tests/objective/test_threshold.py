@@ -50,6 +50,15 @@ class Heads(nn.Module):
         return F.cross_entropy(self.classes(x), labels) + noise
 
 
+class LogProbabilities(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.layers = nn.Parameter(torch.zeros(4)), classifier()
+
+    def forward(self, x):
+        return self.layers(x + self.shift).log_softmax(1)
+
+
 def on_pixels():
     model = nn.Sequential(nn.Conv1d(4, 3, 1), nn.BatchNorm1d(3))
     return model, F.cross_entropy, (X.view(40, 5, 4).mT, LABELS.view(40, 5))
@@ -57,6 +66,7 @@ def on_pixels():
 
 CONSTANTS = {
     "uneven classes": (lambda: (classifier(), F.cross_entropy, (X, LABELS)), ENTROPY),
+    "a softmax of its own": (lambda: (LogProbabilities(), F.nll_loss, (X, LABELS)), ENTROPY),
     "a class for each position": (on_pixels, ENTROPY),
     "targets far from zero": (lambda: (regressor(), F.mse_loss, (X, Y)), VARIANCE),
     "a sum, of more examples than are used": (

@@ -17,10 +17,12 @@ import numpy as np
 import torch
 from scipy.optimize import minimize
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from basinscope.batches import nested
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.measurement import Array
+from basinscope.runtime.logs import UNSUPPORTED, attempt
 
 _MOST_PASSES = 25
 # A layer, which of its outputs it is, and the width of that.
@@ -41,10 +43,11 @@ class ConstantNetwork:
             layer
             for layer in network.module.modules()
             if list(layer.parameters(recurse=False))
-            and not isinstance(layer, torch.jit.ScriptModule)
+            and not isinstance(layer, torch.jit.ScriptModule | ParametrizationList)
             and (layer is not network.module or network.task.loss is not None)
         ]
         self._rows: dict[Key, Tensor] = {}
+        self._unbounded: set[Key] = set()  # The others may be probabilities.
 
     def lowest_loss(self, enough: float) -> float:
         """Without the penalty. The search ends at the first loss that is at most `enough`."""
@@ -71,6 +74,8 @@ class ConstantNetwork:
             table = output.detach().reshape(-1, output.shape[-1]).float()
             moments[key].append(torch.stack(torch.var_mean(table, 0, correction=0)))
             self._rows[key] = moments[key][-1][1].to(output.dtype)
+            if table.min() < 0 or table.max() > 1:
+                self._unbounded.add(key)
             return output
 
         with torch.no_grad(), self._network.running():
@@ -114,7 +119,7 @@ class ConstantNetwork:
             return math.log(loss / first), slope / loss
 
         # A loss may refuse a step too far, as a distribution does a negative scale.
-        with suppress(_Finished, ValueError):
+        with attempt("a step toward the best constant", *UNSUPPORTED), suppress(_Finished):
             options = {"ftol": 1e-3}
             minimize(log_loss, np.zeros(sum(sizes)), jac=True, method="L-BFGS-B", options=options)
         return min(found)
@@ -137,7 +142,9 @@ class ConstantNetwork:
             return output
         # A model that differentiates its own outputs needs them to stay in the graph.
         zeros = 0 * output if self._network.run_mode.gradients else torch.zeros_like(output)
-        return zeros + self._rows[key]
+        # On an accelerator, a binary cross-entropy ends the process if it gets anything else.
+        row = self._rows[key]
+        return zeros + (row if key in self._unbounded else row.clamp(0, 1))
 
     def _losses(self, change: Change) -> Iterator[Tensor]:
         """Of each batch. If no layer can be reached, the model's output stands for the last."""
@@ -151,9 +158,11 @@ class ConstantNetwork:
 
     @contextmanager
     def _changing_layers(self, change: Change) -> Iterator[list[nn.Module]]:
-        reached = []
+        reached: list[nn.Module] = []
 
         def hook(layer: nn.Module, _inputs: Any, output: Any) -> Any:
+            if reached and reached[-1] is not layer and reached[-1] in layer.modules():
+                return output  # A layer within it was changed, and this may end in a softmax.
             reached.append(layer)
             return _changed(change, layer, output)
 
