@@ -48,7 +48,6 @@ SWITCHES = {
     "direct convolutions": {f"{_CURVATURE}.folding.use_direct_convolutions": _nothing},
     "flat rectifiers": {f"{_CURVATURE}.folding.use_flat_rectifiers": _nothing},
     "probes at once": {f"{_CURVATURE}.passes._VECTORISED_BYTES": 0},
-    "start on a subset": {f"{_CURVATURE}.extremes.STRIDE": inf},
     "sketched interval": {f"{_CURVATURE}.operators.Curvature.groups_are_batches": _nothing},
 }
 
@@ -113,7 +112,7 @@ WORK = {
         ["kept graphs", "folded graphs", "direct convolutions", "flat rectifiers"],
     ),
     "narrow MLP products": (lambda: by_product(narrow(), 256), ["probes at once"]),
-    "ResNet-20 top 3": (whole_search, ["start on a subset", "sketched interval"]),
+    "ResNet-20 top 3": (whole_search, ["sketched interval"]),
 }
 
 

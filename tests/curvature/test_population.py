@@ -9,11 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
-from basinscope.curvature.extremes import eigenvalues_of
 from basinscope.curvature.passes import ProductPasses
 from basinscope.findings.overview import findings_of
 from basinscope.findings.words import number
-from basinscope.linalg.lanczos import Goal
 from basinscope.objective.measurement import Measurement, standard_error
 
 SCALES = torch.tensor([2.0, 1.4, 1.0, 0.5, 0.2], dtype=torch.float64)
@@ -156,18 +154,11 @@ def test_it_costs_one_product_for_an_eigenvalue_and_none_for_a_trace(monkeypatch
     assert int(bs.trace(objective, products=30).products) == sum(rows) / 8
 
 
-def test_stopping_early_saves_products_and_keeps_the_interval():
-    operator, goal = bs.hessian(network()), Goal(tol=1e-8)
-    early, whole = (eigenvalues_of(operator, goal, stop_early=stop) for stop in (True, False))
-    assert early.converged and early.products < whole.products
-    np.testing.assert_allclose(early[NAMES].to_array(), whole[NAMES].to_array(), rtol=0.03)
-
-
-def test_it_goes_on_where_the_examples_hardly_differ():
+def test_the_interval_is_narrow_where_the_examples_hardly_differ():
     objective = network()
     x = inputs(1).expand(32, 5) + 1e-3 * inputs(32, 1)
     objective = bs.Objective(objective.model, F.cross_entropy, (x, torch.zeros(32).long()))
-    found = eigenvalues_of(bs.hessian(objective), Goal(tol=1e-6), stop_early=True)
+    found = bs.eigenvalues(objective)
     assert found.population_high / found.population_low < 1.005
 
 

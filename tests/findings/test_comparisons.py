@@ -17,7 +17,7 @@ def measured(groups):
     """The result for a checkpoint whose groups of 16 examples have these curvatures."""
     value, weights = groups.mean(), np.full(len(groups), 1 / len(groups))
     names = ("eigenvalue", "population", "population_low", "population_high")
-    variables = {name: ("mode", [value]) for name in names} | {"error": ("mode", [0.0])}
+    variables = {name: ("mode", [value]) for name in names} | {"residual": ("mode", [0.0])}
     variables["deviation"] = "group", group_deviations(groups * weights, weights)
     return xr.Dataset({**variables, "converged": True}, attrs={"examples": 16 * len(groups)})
 

@@ -95,9 +95,19 @@ def test_an_optimizer_without_a_known_limit_still_gets_sharpness():
     )
 
 
-def test_warm_starts_take_fewer_products():
-    products = monitored(8, "attention", rate=1e-3, every=1, tol=1e-3)[1].result.products
-    assert products[1:].mean() < products[0]
+def test_the_sharpness_follows_the_top_eigenvalue_when_two_cross():
+    class Bowl(nn.Linear):
+        def forward(self, inputs):
+            return inputs * (self.curvatures * self.weight.square()).sum() / 2
+
+    model = Bowl(200, 1, bias=False)
+    model.register_buffer("curvatures", 0.5 / torch.arange(1, 201))
+    objective = bs.Objective(model, lambda out, _: out.mean(), (torch.ones(1), torch.ones(1)))
+    monitor = bs.Monitor(objective, SGD(model.parameters(), lr=0.1), every=1, alarms=False)
+    for step in range(8):
+        model.curvatures[-2:] = torch.tensor([1.0, 1.04]).roll(step)
+        record = monitor.step()
+        assert record["converged"] and record["sharpness"] == pytest.approx(1.04, rel=1e-3)
 
 
 def test_checkpoints_are_thinned_and_make_a_trajectory(tmp_path):

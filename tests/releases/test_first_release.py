@@ -45,10 +45,10 @@ def copied(name, tmp_path):
 
 def assert_numbers(result, expected, rtol=1e-6):
     found = programs.numbers(result)
-    # A barrier's interval allows for skew, which the first release's did not.
-    expected = {
-        k: v for k, v in expected.items() if not k.endswith(("barrier_low", "barrier_high"))
-    }
+    # A barrier's interval allows for skew, which the first release's did not, and a search for
+    # eigenvalues goes on for longer.
+    changed = "barrier_low", "barrier_high", " error", " residual", " products"
+    expected = {k: v for k, v in expected.items() if not k.endswith(changed)}
     assert_close(
         {name: found[name] for name in expected}, expected, rtol=rtol, atol=1e-8, equal_nan=True
     )

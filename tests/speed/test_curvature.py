@@ -98,11 +98,11 @@ def check(case, k):
 
 
 @pytest.mark.parametrize("k", [1, 3])
-def test_warm_starts_reach_the_dense_eigenvalues(case, k):
+def test_costly_searches_reach_the_dense_eigenvalues(case, k):
     check(case, k)
 
 
-def test_an_eigenvalue_that_the_subset_and_the_gradient_lack_is_found():
+def test_an_eigenvalue_that_one_example_carries_is_found():
     torch.manual_seed(0)
     inputs, model = torch.randn(48, 30) * 0.8 ** torch.arange(30), nn.Linear(30, 1, bias=False)
     inputs[:, -1] = 0
@@ -155,13 +155,13 @@ def test_the_interval_from_the_search_is_that_of_a_further_pass(
     np.testing.assert_allclose(found, expected, rtol=tolerance)
 
 
-def test_a_wide_gap_takes_fewer_products_than_the_residual_would():
+def test_a_thorough_search_takes_a_few_more_products():
     torch.manual_seed(0)
     inputs = torch.randn(256, 40) * torch.linspace(1, 0.1, 40)
     inputs[:, 0] *= 2
     objective = bs.Objective(nn.Linear(40, 1), F.mse_loss, (inputs, torch.randn(256, 1)))
     quick, thorough = (bs.eigenvalues(objective, batch_size=16, thorough=t) for t in (False, True))
-    assert quick.products < thorough.products
+    assert quick.products < thorough.products < 1.5 * quick.products
     assert abs(quick.eigenvalue - thorough.eigenvalue) <= quick.error + thorough.error
 
 

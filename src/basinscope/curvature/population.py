@@ -37,7 +37,7 @@ def eigenvalue_population(
         return Population.unknown(pairs.values.shape, note)
     known = np.isfinite(pairs.values)
     if not pairs.converged:  # Or a more extreme eigenvalue may not have shown itself yet.
-        known &= pairs.errors <= _UNSETTLED * pairs.neighbours.scale
+        known &= pairs.residuals <= _UNSETTLED * pairs.neighbours.scale
     if not known.all():
         note = "The search stopped before an eigenvalue had settled. Allow it more products."
     if not known.any():
@@ -49,7 +49,8 @@ def eigenvalue_population(
     others = np.concatenate([pairs.values[known], pairs.neighbours.values])
     table, factor = np.full((3, len(known)), np.nan), sampling.t_factor(len(own))
     for row, mode in enumerate(np.flatnonzero(known)):
-        value, error = pairs.values[mode], pairs.errors[mode]
+        # At 95% the residual serves. The error allows for a far rarer chance.
+        value, error = pairs.values[mode], pairs.residuals[mode]
         sign = _end_of(goal, int(mode), value)
         gaps = sign * (value - others)
         # What lies outside the basis is taken to lie at zero, where most of a spectrum does.

@@ -71,9 +71,9 @@ class CurvatureAtPoint:
             return None
 
         def measure() -> xr.Dataset:
-            # The lowest eigenvalue is wanted only to a quarter of the saddle limit.
+            # The lowest eigenvalue is wanted only to half of the saddle limit.
             tol = min(saddle_ratio / 2, 5e-3)
-            goal = Goal(1, "both" if self._operator.size > 1 else "largest", tol, floor=0.5)
+            goal = Goal(1, "both" if self._operator.size > 1 else "largest", tol, floor=1)
             return _eigenvalues(self._operator, goal, most)
 
         return self._stages.measure("eigenvalues", measure)
@@ -87,7 +87,7 @@ class CurvatureAtPoint:
             roots = scaling.roots()
             if all(roots.get(name) == 1 for name in self._here.layout.names):
                 return advice_for(rule, plain)
-        if not (most := self._plan.allowed("optimizer's sharpness") if rule.adaptive else 20):
+        if not (most := self._plan.allowed("optimizer's sharpness") if rule.adaptive else 30):
             self._plan.left_out.append(f"the limit for {rule.name}")
             return advice_for(PLAIN_DESCENT, plain)
 
@@ -112,8 +112,7 @@ class CurvatureAtPoint:
 
 
 def _eigenvalues(operator: Curvature, goal: Goal, products: int) -> xr.Dataset:
-    """It stops once more products cannot narrow the interval for the population."""
-    pairs = population_eigenpairs(operator, goal, stop_early=True, max_products=products)
+    pairs = population_eigenpairs(operator, goal, max_products=products)
     return describe(pairs, operator, goal)
 
 

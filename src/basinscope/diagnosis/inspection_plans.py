@@ -42,7 +42,7 @@ def plan_curvature(
     cell = plan.seconds_per_point(alone, point)
     product = planning.seconds_per_product(alone.variant(batchnorm="batch"), hessian, cell)
     is_costly = planning.least_curvature(product) > planning.ALWAYS_SECONDS
-    scaled = [Request("optimizer's sharpness", "products", 0.1, product, 20, 6, is_costly)]
+    scaled = [Request("optimizer's sharpness", "products", 0.1, product, 30, 6, is_costly)]
     scaled *= scaling is not None and scaling.rule.adaptive
     plan.add(
         Request("extreme eigenvalues", "products", 0.3, product, 60, 10, is_costly, overhead=4),

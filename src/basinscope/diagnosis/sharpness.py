@@ -22,7 +22,7 @@ _ENDS = ("", "_low", "_high")
 
 def sharpness_requests(product: float, checkpoints: int) -> list[Request]:
     """For a plan, given the seconds that a product takes for each example."""
-    request = partial(Request, unit="products", cost=product, wanted=20, least=8)
+    request = partial(Request, unit="products", cost=product, wanted=30, least=8)
     return [
         request(_PLAIN, share=0.08, repeats=checkpoints, overhead=4),
         request(_SCALE_FREE, share=0.06, repeats=checkpoints, overhead=2),
@@ -66,15 +66,14 @@ def measure_sharpness(
         plan.left_out.append("the sharpness")
         return Sharpness()
     # A job that was planned without the second kind goes on as it began.
-    has_both = _SCALE_FREE in plan.steps
-    if not (free_products := has_both and plan.allowed(_SCALE_FREE)):
+    if not (free_products := _SCALE_FREE in plan.steps and plan.allowed(_SCALE_FREE)):
         plan.left_out.append("the sharpness that ignores rescaling")
     examples, found = plan.steps[_PLAIN].examples, Sharpness()
     training = landscape.variant(batchnorm="batch", examples=examples, held_out=False)
 
     def measure(number: int, point: NamedWeights) -> None:
         operator = cache(partial(hessian, training, point, memory=memory))
-        plain = partial(_largest, operator, products, stop_early=has_both)
+        plain = partial(_largest, operator, products)
         found.plain[point.name] = stages.measure(f"sharpness_{number}", plain, "Sharpness")
         if free_products:
             free = partial(_largest, lambda: operator().scaled_by_weights(), free_products)
@@ -90,9 +89,9 @@ def measure_sharpness(
     return found if len(found.plain) == len(named) else Sharpness()
 
 
-def _largest(build: Callable[[], Curvature], products: int, stop_early: bool = True) -> xr.Dataset:
+def _largest(build: Callable[[], Curvature], products: int) -> xr.Dataset:
     operator, goal = build(), Goal(tol=1e-2)
-    pairs = population_eigenpairs(operator, goal, stop_early=stop_early, max_products=products)
+    pairs = population_eigenpairs(operator, goal, max_products=products)
     result = describe(pairs, operator, goal)
     if pairs.population is not None and not pairs.population.note:
         result["deviation"] = "group", pairs.population.deviations[:, 0]

@@ -34,7 +34,7 @@ def sharpness_finding(name: str, result: xr.Dataset) -> Finding:
     value = with_error(values[0], result["error"][0] if "error" in result else np.nan)
     which = options.get("which", "largest")
     end = {"smallest": "smallest", "magnitude": "dominant"}.get(which, "largest")
-    parts = [] if result.get("converged", True) else ["It had not converged."]
+    parts = [] if _first_is_known(result) else ["It had not converged."]
     value, sampling = with_sampling_error(result.isel(mode=0), value)
     parts += filter(None, [sampling])
     if which == "both":
@@ -48,6 +48,14 @@ def sharpness_finding(name: str, result: xr.Dataset) -> Finding:
             parts.append(f"The stability limit of plain gradient descent is a rate of {limit}.")
     headline = f"The {end} eigenvalue of the {matrix} at {name} is {value}."
     return Finding("Sharpness", headline, " ".join(parts), caveats=caveats)
+
+
+def _first_is_known(result: xr.Dataset) -> bool:
+    """A search that was cut short may have lacked only its other eigenvalues."""
+    if result.get("converged", True):
+        return True
+    allowed = options_of(result).get("tol", 0) * abs(result["eigenvalue"][0])
+    return result.sizes["mode"] > 1 and bool(result["error"][0] <= allowed)
 
 
 def stuck_names(branches: xr.Dataset) -> list[str]:

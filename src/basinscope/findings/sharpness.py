@@ -38,7 +38,7 @@ class Difference:
             return None
         raw, estimate, error = (
             np.array([float(each[name][0]) for each in pair])
-            for name in ("eigenvalue", "population", "error")
+            for name in ("eigenvalue", "population", "residual")
         )
         ratio = bool((estimate > 0).all() and (raw > 0).all())
         unit = raw if ratio else np.ones(2)

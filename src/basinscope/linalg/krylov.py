@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from scipy.optimize import brentq
 from torch import Tensor
 
 from basinscope.linalg.symmetric import (
@@ -12,8 +13,9 @@ from basinscope.linalg.symmetric import (
     multiply,
     norm,
     orthogonalise,
-    rounding,
 )
+
+_CANCELLED = 1e-3
 
 
 class Krylov:
@@ -59,29 +61,56 @@ class Krylov:
         length = norm(product)
         self.residuals = length * np.abs(self._ritz[-1])
         self.scale = max(self.scale, float(np.abs(self.values).max()))
-        self.exhausted = (
-            length <= rounding(self.matrix) * self.scale or last + 1 == self.matrix.size
-        )
-        if not self.exhausted:
-            torch.div(product, length, out=self.rows[last + 1])
-            self._log_lengths += math.log(length)
+        self.exhausted = not length or last + 1 == self.matrix.size
+        if self.exhausted:
+            return
+        following = torch.div(product, length, out=self.rows[last + 1])
+        self._log_lengths += math.log(length)
+        # A remainder as small as rounding may still hold an eigenvector, so the run goes on with
+        # it, unless it lies in the basis.
+        if length < _CANCELLED * self.scale:
+            orthogonalise(following, self.rows[: last + 1])
+            share = norm(following)
+            self.exhausted = share < 0.5
+            following.div_(max(share, 0.5))
+
+    @property
+    def spans_everything(self) -> bool:
+        return self.locked + self.active == self.matrix.size
 
     def couplings(self) -> np.ndarray:
         """xᵀAy for each locked row x and Ritz vector y: the residual that deflation hides."""
         return self._projection[: self.locked, self.locked :][:, : self.active] @ self._ritz
 
-    def overlap_beyond(self, level: float, sign: int) -> float:
-        """The most that the start vector can overlap an eigenvector with sign·λ ≥ `level`.
+    def log_overlap(self, level: float, sign: int) -> float:
+        """The log of the most that the start can overlap an eigenvector with sign·λ ≥ `level`.
 
         The next vector is p(A) times the start, p having every Ritz value as a root, discarded
         ones too. It has unit length, so a large p(λ) leaves little room for such an overlap.
         """
         distances = level - sign * np.concatenate([self.values, self._discarded])
         if distances.min() <= 0:
-            return 1.0
+            return 0.0
+        if self.exhausted:
+            return -math.inf
         log_growth = np.log(distances).sum() - self._log_lengths
         within_basis = np.square(self.residuals / distances[: self.active]).sum()
-        return math.exp(min(0.0, -log_growth - 0.5 * math.log1p(within_basis)))
+        return min(0.0, -float(log_growth) - 0.5 * math.log1p(within_basis))
+
+    def ceiling(self, log_overlap: float, sign: int) -> float:
+        """The most that sign·λ can be for an eigenvector that the start overlaps by that much."""
+        outermost = float((sign * np.concatenate([self.values, self._discarded])).max())
+        unit = max(self.scale, float(self.residuals.max()))
+
+        def excess(log_distance: float) -> float:
+            return self.log_overlap(outermost + unit * math.exp(log_distance), sign) - log_overlap
+
+        nearest, farthest = -35, 1 - log_overlap
+        if self.exhausted or excess(nearest) <= 0:
+            return outermost
+        if excess(farthest) > 0:
+            return math.inf
+        return outermost + unit * math.exp(brentq(excess, nearest, farthest, xtol=1e-4))
 
     def restart(self, keep: np.ndarray) -> None:
         """Shrink the active basis to the Ritz vectors `keep`, and carry on from the next vector."""
@@ -95,15 +124,12 @@ class Krylov:
         self._discarded = np.concatenate([self._discarded, np.delete(self.values, keep)])
         self.active = len(keep)
 
-    def lock(self, chosen: np.ndarray, after: np.ndarray) -> None:
-        """End the run, keeping `chosen` among the locked rows followed by the Ritz vectors.
-
-        Those in `after` lie in the next rows, until another run begins.
-        """
+    def lock(self, chosen: np.ndarray) -> None:
+        """End the run, keeping `chosen` among the locked rows followed by the Ritz vectors."""
         used = self.locked + self.active
         mixing = np.eye(used)
         mixing[self.locked :, self.locked :] = self._ritz
-        _combine(self.rows[:used], mixing[:, np.concatenate([chosen, after])])
+        _combine(self.rows[:used], mixing[:, chosen])
         self.locked = len(chosen)
         self._forget_run()
 

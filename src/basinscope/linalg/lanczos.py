@@ -1,8 +1,11 @@
-"""Extreme eigenpairs by Lanczos iteration, stopped by the residual.
+"""Extreme eigenpairs by Lanczos iteration, stopped by a bound on what it may have missed.
 
-One run finds each distinct eigenvalue once. So when further copies would change the answer,
-the pairs found are locked, and a run from a new random vector looks in what is left. That run
-ends as soon as it shows that nothing is there, which takes far fewer products than converging.
+A small residual shows that some eigenvalue is near, not that none lies beyond it. So a run goes
+on until its polynomial shows that the start holds almost nothing of any eigenvector beyond the
+tolerance: less than a random vector does, but for a tiny chance. That holds for every spectrum.
+
+One run finds each distinct eigenvalue once. So for several eigenvalues, the pairs found are
+locked, and a run from a new random vector shows the same of what is left, or finds more.
 """
 
 import math
@@ -34,12 +37,9 @@ _GROUPS: dict[str, tuple[tuple[int, ...], ...]] = {
     "magnitude": ((1, -1),),
     "both": ((1,), (-1,)),
 }
-# A random unit vector overlaps a given direction by under c/√n with probability below c.
-_MISSED_COPY = 0.003
-_MISSED_OUTLIER = 0.05
+# The chance that a run overlooks an eigenvalue beyond the tolerance, at one end.
+MISS_CHANCE = 1e-5
 _RANDOM_SHARE = 0.5
-# Ruling out nearer outliers takes as many products from a warm start as from a cold one.
-_WARM_MARGIN = 3.0
 _ROOMY_BASIS = 128
 
 
@@ -54,7 +54,10 @@ class Neighbours:
 
 @dataclass(frozen=True)
 class Eigenpairs:
-    """Eigenvalues with unit eigenvectors as rows. Pairs that were never reached are NaN."""
+    """Eigenvalues with unit eigenvectors as rows. Pairs that were never reached are NaN.
+
+    The true eigenvalue of each rank lies within its error, whether or not the search converged.
+    """
 
     values: np.ndarray
     vectors: Tensor
@@ -90,16 +93,6 @@ class Goal:
         return self.k * len(_GROUPS[self.which])
 
 
-@dataclass(frozen=True)
-class EarlyStop:
-    """Stop on the estimated error r²/gap (Kato and Temple) in place of the residual r.
-
-    `distinct` says that no wanted eigenvalue repeats, so that no run need look for copies.
-    """
-
-    distinct: bool = False
-
-
 def extreme_eigenpairs(
     matrix: Symmetric,
     goal: Goal,
@@ -109,12 +102,13 @@ def extreme_eigenpairs(
     max_products: int | None = None,
     deadline: float | None = None,
     seed: int = 0,
-    early_stop: EarlyStop | None = None,
+    miss_chance: float = MISS_CHANCE,
     neighbours: int = 0,
 ) -> Eigenpairs:
     """The eigenpairs that `goal` asks for, the most extreme first ("both": all descending).
 
-    The basis stays within `memory` bytes. The rows of `start` are guesses at the eigenvectors.
+    The basis stays within `memory` bytes. The rows of `start` are guesses at the eigenvectors:
+    they improve a search that is cut short, but only the start's random part counts as evidence.
     At `max_products`, or at `deadline` on the clock of `time.monotonic`, the best pairs so far
     come back with `converged` false. So many `neighbours` from each end come with them.
     """
@@ -123,19 +117,18 @@ def extreme_eigenpairs(
             f"k={goal.k} with which={goal.which!r} asks for {goal.count} eigenvalues, "
             f"but the matrix has only {matrix.size}. Lower k."
         )
-    search = _Search(Krylov(matrix, _capacity(matrix, goal, memory)), goal, early_stop, neighbours)
+    search = _Search(Krylov(matrix, _capacity(matrix, goal, memory)), goal, miss_chance, neighbours)
     generator = torch.Generator().manual_seed(seed)
     search.begin(unit_vector(matrix, generator), start)
     products = 0
     while True:
         search.basis.extend()
         products += 1
-        settled = search.settled()
-        stop = products >= (max_products or math.inf) or expired(deadline)
-        if settled or stop:
-            complete = search.lock()
-            if complete or stop:
-                return search.result(settled and complete, products)
+        complete = search.is_complete()
+        if complete or products >= (max_products or math.inf) or expired(deadline):
+            return search.result(complete, products)
+        if search.needs_another_run():
+            search.lock()
             search.begin(unit_vector(matrix, generator), None)
         elif search.basis.full:
             search.restart()
@@ -157,30 +150,37 @@ def _score(values: np.ndarray, ends: tuple[int, ...]) -> np.ndarray:
     return np.max([sign * values for sign in ends], axis=0)
 
 
-class _Search:
-    """Decides which pairs are wanted, among those locked and those of the current run."""
+def _lifts(residuals: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """The most that each pair, lying its gap below a level, adds to the Schur complement there."""
+    return np.divide(residuals**2, gaps, out=np.full(len(gaps), math.inf), where=gaps > 0)
 
-    def __init__(
-        self, basis: Krylov, goal: Goal, early_stop: EarlyStop | None, neighbours: int
-    ) -> None:
-        self.neighbours, self.neighbour_values = neighbours, np.empty(0)
-        self.basis, self.goal, self.early_stop = basis, goal, early_stop
-        self.outlier_margin = 0.25
+
+class _Search:
+    """Decides which pairs are wanted, among those locked and those of the current run.
+
+    A *score* is an eigenvalue with the sign that makes the wanted ones the highest. The locked
+    rows are the pairs found, then *spares*: runners-up, without which a run ends sooner.
+    """
+
+    def __init__(self, basis: Krylov, goal: Goal, miss_chance: float, neighbours: int) -> None:
+        self.basis, self.goal, self.neighbours = basis, goal, neighbours
+        self.miss_chance, self.log_overlap = miss_chance, 0.0
         self.groups = _GROUPS[goal.which]
-        self.values = self.residuals = self.errors = np.empty(0)
-        # For each group, the least score at which a missing copy could lie; None before any run.
-        self.copies_from: list[float] | None = None
-        self.random_overlap = 0.0
+        self.values = self.residuals = np.empty(0)  # Of the locked rows.
+        self.found = 0  # How many of those are no spares.
+        # The most that each group's true scores can be, from the highest down.
+        self.ceilings = np.full((len(self.groups), goal.k), math.inf)
 
     def begin(self, random: Tensor, guesses: Tensor | None) -> None:
-        # Small matrices have cheap products, so they are held to the standard of a large one.
-        self.random_overlap = 1 / math.sqrt(max(len(random), 10_000))
+        # A random unit vector overlaps a given one by under ε with a chance below ε·√(2n/π).
+        # Adding a fixed vector to it cannot raise that chance (Anderson, 1955).
+        overlap = self.miss_chance * math.sqrt(math.pi / 2 / len(random))
         if guesses is not None:
             guess = guesses.reshape(-1, len(random)).to(random).nan_to_num().sum(0)
             if length := norm(guess):
                 random.mul_(_RANDOM_SHARE).add_(guess, alpha=1 / length)
-                self.random_overlap *= _RANDOM_SHARE / math.hypot(1, _RANDOM_SHARE)
-                self.outlier_margin = _WARM_MARGIN if self.early_stop else self.outlier_margin
+                overlap *= _RANDOM_SHARE / (1 + _RANDOM_SHARE)
+        self.log_overlap = math.log(overlap)
         self.basis.begin(random)
 
     def _allowed(self, values: np.ndarray) -> np.ndarray:
@@ -188,72 +188,82 @@ class _Search:
         relative = self.goal.tol * np.maximum(np.abs(values), self.goal.floor * scale)
         return np.maximum(relative, rounding(self.basis.matrix) * scale)
 
-    def _estimated_errors(self) -> np.ndarray:
-        """A neighbour that has not converged may still come closer, by about its residual.
-
-        Where eigenvalues crowd, a small gap may hide one that the run has not seen, so the gap
-        counts for less: at 3% of the eigenvalue and tol=0.001, the residual decides again.
-        """
-        values, residuals = self.basis.values, self.basis.residuals
-        if self.early_stop is None or len(values) < 3:
-            return residuals
-        apart = np.abs(values[:, None] - values)
-        np.fill_diagonal(apart, np.inf)
-        gaps = np.maximum(apart - residuals, apart / 4).min(axis=1)
-        tiny = np.finfo(float).tiny
-        gaps *= gaps / np.maximum(gaps, np.abs(values)).clip(tiny)
-        return residuals**2 / np.maximum(gaps, residuals).clip(tiny)
-
     def _candidates(self) -> np.ndarray:
         return np.concatenate([self.values, self.basis.values])
 
     def _chosen(self) -> list[np.ndarray]:
         """The best k candidates of each group. A locked pair wins a tie, so runs cannot cycle."""
-        bonus = np.pad(self._allowed(self.values) / 4, (0, self.basis.active))
-        free = np.arange(len(bonus))
+        candidates, rows = self._candidates(), np.arange(self.basis.locked + self.basis.active)
+        bonus = (rows < self.found) * self._allowed(candidates) / 4
+        free = rows[(rows < self.found) | (rows >= self.basis.locked)]
         chosen = []
         for ends in self.groups:
-            scores = (_score(self._candidates(), ends) + bonus)[free]
+            scores = (_score(candidates, ends) + bonus)[free]
             free = free[np.argsort(-scores, kind="stable")]
             chosen.append(free[: self.goal.k])
             free = free[self.goal.k :]
         return chosen
 
-    def settled(self) -> bool:
-        """Whether this run has nothing more to add."""
-        basis = self.basis
-        if basis.exhausted:
-            return True
+    def _converged(self) -> list[np.ndarray] | None:
+        """The chosen pairs, if there are enough and their residuals are small."""
         chosen = self._chosen()
         wanted = np.concatenate(chosen)
-        converged = self._estimated_errors() <= self._allowed(basis.values)
-        unlocked = wanted[wanted >= basis.locked] - basis.locked
-        if len(wanted) < self.goal.count or not converged[unlocked].all():
+        if len(wanted) < self.goal.count:
+            return None
+        allowed = self._allowed(self._candidates()[wanted])
+        if self.goal.k > 1:  # Locked together, they may take up half of the least tolerance.
+            allowed[:] = allowed.min() / (2 * math.sqrt(len(wanted)))
+        new = wanted >= self.basis.locked
+        residuals = self.basis.residuals[wanted[new] - self.basis.locked]
+        return chosen if self.basis.exhausted or (residuals <= allowed[new]).all() else None
+
+    def _last(self, members: np.ndarray, ends: tuple[int, ...]) -> tuple[float, float]:
+        """The lowest score among these, and its tolerance."""
+        last = _score(self._candidates()[members], ends).min()
+        return float(last), float(self._allowed(last))
+
+    def _leak(self, allowed: float) -> float:
+        """How far the residuals of the pairs found can move an eigenvalue (Weyl's inequality)."""
+        return min(float(np.linalg.norm(self.residuals[: self.found])), allowed / 2)
+
+    def _lift(self, ends: tuple[int, ...]) -> float:
+        """How far the spares can raise a score that reaches those found."""
+        if self.found == self.basis.locked:
+            return 0.0
+        scores = _score(self.values, ends)
+        last = np.sort(scores[: self.found])[-self.goal.k]
+        return float(_lifts(self.residuals[self.found :], last - scores[self.found :]).sum())
+
+    def is_complete(self) -> bool:
+        """Whether no eigenvalue can lie beyond its tolerance, but for the chance of a miss."""
+        if self.basis.spans_everything and self.found == self.basis.locked:
+            return True
+        if (chosen := self._converged()) is None:
             return False
-        for group, ends in enumerate(self.groups):
-            level = _score(self._candidates()[chosen[group]], ends).min()
-            if self.copies_from is not None:
-                level = max(level, self.copies_from[group])
-            if not all(self._end_is_known(sign, level, converged) for sign in ends):
+        for members, ends in zip(chosen, self.groups, strict=True):
+            last, allowed = self._last(members, ends)
+            level = last + allowed - self._leak(allowed) - self._lift(ends)
+            if self.basis.exhausted:
+                if _score(self.basis.values, ends).max() > level:
+                    return False
+            elif max(self.basis.log_overlap(level, sign) for sign in ends) > self.log_overlap:
                 return False
         return True
 
-    def _end_is_known(self, sign: int, level: float, converged: np.ndarray) -> bool:
-        """Either this end falls short of `level`, or its outermost eigenvalue has been found."""
-        basis = self.basis
-        if level == math.inf:
+    def needs_another_run(self) -> bool:
+        """Whether this run has given all it can: it cannot rule out a copy of what it holds."""
+        if self.basis.exhausted:
             return True
-        if basis.overlap_beyond(level, sign) <= _MISSED_COPY * self.random_overlap:
-            return True
-        # A small residual alone may only mean that an outlier has not yet grown into view.
-        outermost = -1 if sign > 0 else 0
-        value = basis.values[outermost]
-        margin = abs(value) * self.outlier_margin
-        if self.copies_from is not None and level > sign * value:
-            margin = min(margin, level - sign * value)
-        margin = max(margin, 4 * float(self._allowed(value)))
-        unseen = basis.overlap_beyond(sign * value + margin, sign)
-        return bool(converged[outermost]) and unseen <= _MISSED_OUTLIER * self.random_overlap
+        has_spares = self.found < self.basis.locked
+        if self.goal.k == 1 or not (chosen := self._chosen() if has_spares else self._converged()):
+            return False
+        for members, ends in zip(chosen, self.groups, strict=True):
+            if has_spares:
+                members = np.argsort(-_score(self.values[: self.found], ends))[: self.goal.k]
+            last, allowed = self._last(members, ends)
+            if _score(self.basis.values, ends).max() > last + allowed / 4 - 2 * self._lift(ends):
+                return True
+        return False
 
     def restart(self) -> None:
         """Keep about half of the basis: the wanted pairs, both extremes, then the runners-up."""
@@ -269,58 +279,83 @@ class _Search:
         keep = min(max(needed, (basis.active + needed) // 2), basis.active - 1)
         basis.restart(np.argsort(depth, kind="stable")[:keep])
 
-    def lock(self) -> bool:
-        """Lock the wanted pairs. True when no further copy of one could change the answer."""
-        basis, chosen, candidates = self.basis, self._chosen(), self._candidates()
+    def lock(self) -> None:
+        """End the run, and keep what the next one should leave out."""
+        self._lower_ceilings()
+        if self.found < self.basis.locked:  # Its pairs are only as exact as the spares.
+            self._keep(np.arange(self.found))
+            return
+        chosen = self._chosen()
         wanted = np.concatenate(chosen)
-        if len(wanted) == self.goal.count:
-            self.copies_from = [
-                self._least_copy(members, ends)
-                for members, ends in zip(chosen, self.groups, strict=True)
-            ]
-        couplings = np.abs(basis.couplings())
-        gaps = np.abs(self.values[:, None] - basis.values)
-        shifts = couplings**2 / np.maximum(np.maximum(gaps, couplings), np.finfo(float).tiny)
-        residuals = np.hypot(basis.residuals, np.linalg.norm(couplings, axis=0))
-        errors = np.hypot(self._estimated_errors(), np.linalg.norm(shifts, axis=0))
-        self.values = candidates[wanted]
-        self.residuals = np.concatenate([self.residuals, residuals])[wanted]
-        self.errors = np.concatenate([self.errors, errors])[wanted]
-        ranked = [np.argsort(-_score(candidates, ends), kind="stable") for ends in self.groups]
-        near = np.unique([each[~np.isin(each, wanted)][: self.neighbours] for each in ranked])
-        self.neighbour_values = candidates[near]
-        basis.lock(wanted, near)
-        if len(wanted) == basis.matrix.size:
-            return True
-        if self.early_stop and self.early_stop.distinct and len(wanted) == self.goal.count:
-            return True
-        return self.copies_from is not None and min(self.copies_from) == math.inf
+        self._keep(np.concatenate([wanted, self._spares(chosen)]))
+        self.found = len(wanted)
 
-    def _least_copy(self, members: np.ndarray, ends: tuple[int, ...]) -> float:
-        """The lowest score, new in this run, of which another copy would displace a member."""
-        values = self._candidates()[members]
-        scores, allowed = _score(values, ends), self._allowed(values)
-        matters = (members >= self.basis.locked) & (scores - allowed > scores.min())
-        # Look somewhat lower, for a near copy that the run merged with its neighbour.
-        reach = np.maximum(allowed, (scores - scores.min()) / 3)
-        return float((scores - reach)[matters].min(initial=math.inf))
+    def _keep(self, rows: np.ndarray) -> None:
+        self.values, self.residuals = self._candidates()[rows], self._all_residuals()[rows]
+        self.basis.lock(rows)
+
+    def _all_residuals(self) -> np.ndarray:
+        hidden = np.linalg.norm(self.basis.couplings(), axis=0)
+        return np.concatenate([self.residuals, np.hypot(self.basis.residuals, hidden)])
+
+    def _spares(self, chosen: list[np.ndarray]) -> np.ndarray:
+        """The runners-up of this run whose removal leaves the widest gap below the wanted pairs."""
+        wanted, candidates = np.concatenate(chosen), self._candidates()
+        others = np.setdiff1d(np.arange(self.basis.locked, len(candidates)), wanted)
+        if len(wanted) < self.goal.count or not len(others):
+            return others[:0]
+        below = np.min(
+            [
+                self._last(members, ends)[0] - _score(candidates[others], ends)
+                for members, ends in zip(chosen, self.groups, strict=True)
+            ],
+            axis=0,
+        )
+        room = (len(self.basis.rows) - len(wanted)) // 3
+        nearest = np.argsort(below)[: room + 1]
+        below, residuals = below[nearest], self._all_residuals()[others[nearest]]
+        lifts = np.append(0, np.cumsum(_lifts(residuals, below))[:-1])
+        return others[nearest[: np.argmax(below - residuals - 4 * lifts)]]
+
+    def _lower_ceilings(self) -> None:
+        """Each true score is at most that of the pair found, or the ceiling of what is left."""
+        basis, k = self.basis, self.goal.k
+        is_exact = basis.spans_everything and self.found == basis.locked
+        for ceilings, members, ends in zip(self.ceilings, self._chosen(), self.groups, strict=True):
+            if not len(members):
+                continue
+            if is_exact:
+                known = _score(self._candidates(), ends)
+            else:
+                rest = max(basis.ceiling(self.log_overlap, sign) for sign in ends)
+                known = np.append(
+                    _score(self.values[: self.found], ends), np.full(k, rest + self._lift(ends))
+                )
+            leak = self._leak(self._last(members, ends)[1])
+            np.minimum(ceilings, np.sort(known)[::-1][:k] + leak, out=ceilings)
 
     def result(self, converged: bool, products: int) -> Eigenpairs:
-        ends = (1,) if self.goal.which == "both" else self.groups[0]
-        order = np.argsort(-_score(self.values, ends), kind="stable")
-        missing = self.goal.count - len(order)
-        # With both ends, what is missing lies between the first pair and the last.
-        gap_at = max(1, len(order) // 2) if self.goal.which == "both" else len(order)
-        places = np.delete(np.arange(self.goal.count), np.arange(gap_at, gap_at + missing))
+        self._lower_ceilings()
+        basis, candidates, k = self.basis, self._candidates(), self.goal.k
+        residuals, noise = self._all_residuals(), rounding(basis.matrix) * basis.scale
         table = np.full((3, self.goal.count), np.nan)
-        noise = rounding(self.basis.matrix) * self.basis.scale
-        found = np.stack([self.values, self.residuals, self.errors.clip(noise)])
-        table[:, places] = found[:, order]
-        vectors = self.basis.rows.new_full((self.goal.count, self.basis.matrix.size), math.nan)
-        for place, row in zip(places, order, strict=True):
-            vectors[place] = self.basis.rows[row]
-        rows = self.basis.rows[self.basis.locked :][: len(self.neighbour_values)]
-        near = (
-            Neighbours(self.neighbour_values, rows, self.basis.scale) if self.neighbours else None
-        )
-        return Eigenpairs(table[0], vectors, table[1], table[2], converged, products, near)
+        rows, places = [], []
+        for group, (members, ends) in enumerate(zip(self._chosen(), self.groups, strict=True)):
+            scores = _score(candidates[members], ends)
+            order = np.argsort(-scores, kind="stable")
+            ranked, ranks = members[order], np.arange(len(members))
+            errors = np.maximum(self.ceilings[group, ranks] - scores[order], residuals[ranked])
+            place = 2 * k - 1 - ranks if group else ranks  # The lower end comes last, descending.
+            table[:, place] = candidates[ranked], residuals[ranked], errors.clip(noise)
+            rows += list(ranked)
+            places += list(place)
+        nearest = [np.argsort(-_score(candidates, ends), kind="stable") for ends in self.groups]
+        near = np.unique([each[~np.isin(each, rows)][: self.neighbours] for each in nearest])
+        basis.lock(np.concatenate([rows, near]))
+        vectors = basis.rows.new_full((self.goal.count, basis.matrix.size), math.nan)
+        vectors[places] = basis.rows[: len(rows)]
+        neighbours = None
+        if self.neighbours:
+            after = basis.rows[len(rows) : basis.locked]
+            neighbours = Neighbours(candidates[near], after, basis.scale)
+        return Eigenpairs(table[0], vectors, table[1], table[2], converged, products, neighbours)

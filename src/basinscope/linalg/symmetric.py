@@ -66,7 +66,16 @@ def expired(deadline: float | None) -> bool:
 
 def norm(vector: Tensor) -> float:
     """The Euclidean length. Summed pairwise: `Tensor.norm` drifts on 10⁸ float32 entries."""
-    return math.sqrt(sum(float(part.square().sum()) for part in vector.split(_STRIP)))
+    length = _root_of_squares(vector, 1.0)
+    if 1e-12 < length < math.inf or not vector.numel():
+        return length
+    largest = max(abs(float(bound)) for bound in vector.aminmax())  # Squares left the range.
+    return _root_of_squares(vector, largest) if 0 < largest < math.inf else length
+
+
+def _root_of_squares(vector: Tensor, unit: float) -> float:
+    parts = (part if unit == 1 else part / unit for part in vector.split(_STRIP))
+    return unit * math.sqrt(sum(float(part.square().sum()) for part in parts))
 
 
 def inner_products(rows: Tensor, columns: Tensor) -> Tensor:

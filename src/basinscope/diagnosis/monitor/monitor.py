@@ -13,7 +13,7 @@ import xarray as xr
 from torch import Tensor
 from torch.optim import Optimizer
 
-from basinscope.curvature.extremes import is_costly, population_eigenpairs
+from basinscope.curvature.extremes import population_eigenpairs
 from basinscope.curvature.operators import Curvature, Method, hessian
 from basinscope.curvature.population import NOTE
 from basinscope.curvature.preconditioners import Preconditioner
@@ -23,7 +23,7 @@ from basinscope.diagnosis.monitor.watch import Watch, loss_tensor
 from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
 from basinscope.findings.alarms import ALARMS, SHARPNESS_NOTE, SIGNALS, Alarm, alarms_of
 from basinscope.formats.summaries import to_json
-from basinscope.linalg.lanczos import EarlyStop, Goal
+from basinscope.linalg.lanczos import Goal
 from basinscope.linalg.symmetric import NotFiniteError, norm
 from basinscope.objective.gradient_check import where_gradients_hold
 from basinscope.objective.landscape import Landscape, landscape_of
@@ -91,8 +91,7 @@ class Monitor:
     examples
         The size of the subset. By default from 64 to 4,096, fewer for a larger model.
     tol
-        The relative precision of the sharpness on the subset. By default the search stops at 0.01,
-        or sooner if more products could not narrow the interval of `population`.
+        The relative precision of the sharpness on the subset. By default it is 0.01.
     max_products
         The most Hessian-vector products for one record.
     checkpoints
@@ -160,7 +159,6 @@ class Monitor:
         self.objective = landscape.variant(batchnorm="batch", examples=examples, held_out=False)
         self.optimizer, self.every, self.steps = optimizer, every, start_step
         self._goal, self._max_products = Goal(tol=1e-2 if tol is None else tol), max_products
-        self._stop_early = tol is None
         self._files = None if out is None else MonitorFiles(Path(out).expanduser(), checkpoints)
         self._loggers = [log] if log else []
         self._vector: Tensor | None = None
@@ -405,13 +403,7 @@ class Monitor:
     def _measure_sharpness(self, operator: Curvature, record: Record) -> None:
         seed = self.objective.seed + self.steps
         pairs = population_eigenpairs(
-            operator,
-            self._goal,
-            stop_early=self._stop_early,
-            start=self._vector,
-            max_products=self._max_products,
-            seed=seed,
-            early_stop=EarlyStop() if is_costly(operator) else None,
+            operator, self._goal, start=self._vector, max_products=self._max_products, seed=seed
         )
         self._vector = pairs.vectors.cpu()
         record["sharpness"], record["sharpness_error"] = pairs.values[0], pairs.errors[0]

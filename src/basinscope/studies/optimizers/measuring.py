@@ -133,7 +133,12 @@ class ExtremeEigenvalues(Run, stored_as="Curvature"):
         # Running out of products is recorded in the result, and the verdict allows for it.
         with ignoring_warnings(category=bs.BasinscopeWarning):
             found = bs.eigenvalues(
-                objective, weights, which=self.which, tol=self.tolerance, max_products=self.products
+                objective,
+                weights,
+                which=self.which,
+                tol=self.tolerance,
+                floor=0.1,  # The smallest is only compared with a hundredth of the largest.
+                max_products=self.products,
             )
         return xr.Dataset(
             {
