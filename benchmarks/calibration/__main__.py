@@ -2,11 +2,8 @@
 
 import runpy
 import sys
-from importlib.util import find_spec
 
-PARTS = [
-    part for part in ("intervals", "sharper", "problems") if find_spec(f"{__package__}.{part}")
-]
+PARTS = "intervals", "sharper", "largest", "problems"
 
 chosen, options = sys.argv[1:2], sys.argv[2:]
 if chosen and chosen[0] not in PARTS:
