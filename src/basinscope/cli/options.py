@@ -45,7 +45,9 @@ Tolerance = Annotated[
 Budget = Annotated[str, typer.Option(help="Time to spend: seconds, or such as 90s, 5m, 1h.")]
 Threshold = Annotated[
     float | None,
-    typer.Option(help="A change in loss that counts; else the larger of 0.02 and 5% of the loss."),
+    typer.Option(
+        help="A change in loss that counts; else 5% of the loss, or 1% of the best constant's."
+    ),
 ]
 Memory = Annotated[
     float | None, typer.Option(help="Gigabytes for the Hessian's vectors and kept graphs.")

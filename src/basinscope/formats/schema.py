@@ -283,6 +283,7 @@ KINDS = {
         + on("candidate", score="its mean over the tasks", method="the candidate's family")
         + on("candidate", candidate="its name")
         + on("task", task="the keys of the dict of objectives, or `task`")
+        + on("task", RECENT, loss_weight="the factor of its loss in a mean over the tasks")
         + on("", chosen="the candidate that was returned")
         + on("", verdict="better, undecided, or no better merge")
         + estimate("", "gain", "by how much the best merge beats the best checkpoint in the test")

@@ -5,18 +5,30 @@ forward passes alone, for any optimizer.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 
+from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.training.trials import Trainer, losses_if_finite, losses_of
+from basinscope.weights.points import Point
 
-_FIRST_GUESS, _STRIDE, _CLOSE_ENOUGH = 0.01, 8.0, 1.4
+_STRIDE, _CLOSE_ENOUGH = 8.0, 1.4
+# Shares of the weights' norm: the move that is tried first, and the least that rounding keeps.
+_FIRST_MOVE, _LEAST_MOVE = 0.03, 1e-4
+_MOST_RETAKES = 4
 # Less than this share of the loss may be rounding.
 _ROUNDING = 1e-5
 
 
-def critical_rate(trainer: Trainer, most_passes: int) -> tuple[float, int]:
-    """The rate, or NaN if `most_passes` forward passes do not find it; and how many were made.
+class CriticalRate(NamedTuple):
+    rate: float  # NaN if it was not found.
+    passes: int  # The forward passes that were made.
+    first_guess: float = 0.01  # At this rate, a step moves the weights by a small share.
+
+
+def critical_rate(trainer: Trainer, most_passes: int) -> CriticalRate:
+    """The rate, if `most_passes` forward passes find it.
 
     A step that lowers the loss at no rate has none. Momentum from a checkpoint can point uphill.
     """
@@ -24,8 +36,9 @@ def critical_rate(trainer: Trainer, most_passes: int) -> tuple[float, int]:
     minibatch = next(run.examples.minibatches(run.batch_size, run.seed))
     before = sum(losses_of(model, minibatch))
     start = {name: p.detach().clone() for name, p in model.parameters.items()}
-    trainer.train(model, [1.0])  # A step is proportional to its rate.
-    step = {name: p.detach() - start[name] for name, p in model.parameters.items()}
+    step = _unit_step(trainer, model, start)
+    length = _length(step)
+    guess = _FIRST_MOVE * (_length(start) or 1) / length if 0 < length < math.inf else 0.01
 
     @torch.no_grad()
     def change(rate: float) -> float:
@@ -36,15 +49,31 @@ def critical_rate(trainer: Trainer, most_passes: int) -> tuple[float, int]:
 
     low, high, passes, fell, rounding = 0.0, math.inf, 1, False, _ROUNDING * abs(before)
     while passes < most_passes and high > _CLOSE_ENOUGH * low:
-        rate = _between(low, high)
+        rate = _between(low, high) or guess
         rise = change(rate)
         low, high = (low, rate) if rise > rounding else (rate, high)
         fell |= rise < -rounding
         passes += 1
-    return (math.sqrt(low * high) if fell and high < math.inf else math.nan), passes
+    found = math.sqrt(low * high) if fell and high < math.inf else math.nan
+    return CriticalRate(found, passes, guess)
+
+
+def _unit_step(trainer: Trainer, model: DifferentiableLoss, start: Point) -> Point:
+    """The step at a rate of 1. With a small loss, that of SGD is lost unless it is taken larger."""
+    for retake in range(_MOST_RETAKES + 1):
+        rate, moved = _LEAST_MOVE**-retake, trainer.new_model() if retake else model
+        trainer.train(moved, [rate])  # A step is proportional to its rate.
+        step = {name: p.detach() - start[name] for name, p in moved.parameters.items()}
+        if not _length(step) < _LEAST_MOVE * _length(start):
+            break
+    return {name: part / rate for name, part in step.items()}
+
+
+def _length(parts: Point) -> float:
+    return math.hypot(*(float(part.norm()) for part in parts.values()))
 
 
 def _between(low: float, high: float) -> float:
     if high == math.inf:
-        return low * _STRIDE or _FIRST_GUESS
+        return low * _STRIDE
     return math.sqrt(low * high) or high / _STRIDE

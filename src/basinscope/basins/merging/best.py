@@ -61,7 +61,8 @@ def best_merge(
     Parameters
     ----------
     objective
-        The model, its loss and its data, or a dict of them by task, whose mean score counts. The
+        The model, its loss and its data, or a dict of them by task, whose mean score counts. In
+        that mean, each task's loss is weighted by the inverse of its best constant's loss. The
         data should be examples that the checkpoints were not trained on. If there is held-out
         data, `data` is for fitting, and the held-out data is halved to choose and to report.
     *checkpoints
@@ -218,7 +219,7 @@ def _scores(search: Search, names: list[str]) -> xr.Dataset:
     return xr.Dataset(
         {
             "task_score": (("candidate", "task"), scores),
-            "score": ("candidate", scores.mean(1)),
+            "score": ("candidate", (search.score_weights * scores).mean(1)),
             "method": ("candidate", [each.method for each in search.candidates]),
             "examples": (("task", "part"), examples),
             "left_out": "; ".join(search.left_out),

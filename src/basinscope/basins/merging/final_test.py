@@ -40,12 +40,13 @@ def final_test(search: Search, reader: Reader) -> tuple[Candidate, xr.Dataset]:
             for each, report, own in zip(specialists, reports, found[0], strict=True)
         ]
     )
-    gain = mean_gain(gains)
+    weighted = zip(gains, search.score_weights.tolist(), strict=True)
+    gain = mean_gain([each._replace(value=w * each.value, se=w * each.se) for each, w in weighted])
     wins = _wins(gain, was_chosen=merge.rank < single.rank)
     verdict = "better" if gain.interval()[0] > 0 else "undecided" if wins else "no better merge"
     winner, finalists = merge if wins else single, [[c] * len(reports) for c in (single, merge)]
     evidence = _finalists(metric, [*finalists, specialists], found).assign(
-        {"chosen": winner.name, "verdict": verdict}
+        {"chosen": winner.name, "verdict": verdict, "loss_weight": ("task", search.loss_weights)}
         | {name: values[0] for name, values in _estimates("gain", [gain]).items()}
         | {name: ("task", values) for name, values in _estimates("task_gain", gains).items()}
     )

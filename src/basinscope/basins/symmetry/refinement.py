@@ -18,6 +18,7 @@ from basinscope.basins.symmetry.relaxation import RelaxedOrders
 from basinscope.basins.symmetry.scales import Scale
 from basinscope.objective.batch_weights import WeightedBatch
 from basinscope.objective.landscape import Landscape
+from basinscope.objective.threshold import adam_epsilon
 from basinscope.runtime.progress import track
 from basinscope.weights.points import Point
 
@@ -62,7 +63,9 @@ class Refinement:
         point, orders = with_unit_gains(start, maps.gains), dict[Group, Tensor]()
         learned = (maps.generators, maps.scales, relaxed.scores)
         optimizer = torch.optim.Adam(
-            [{"params": list(each.values())} for each in learned], betas=(0.9, 0.99)
+            [{"params": list(each.values())} for each in learned],
+            betas=(0.9, 0.99),
+            eps=adam_epsilon(self.peak_loss(start)),
         )
         relaxed_steps = steps * (_RELAXED_SHARE if maps.generators or maps.scales else 1)
         shares = np.random.default_rng(self.seed).uniform(*_FITTED_RANGE, steps)

@@ -23,7 +23,7 @@ from basinscope.objective.provenance import labelled
 from basinscope.runtime import progress
 from basinscope.runtime.checks import positive_number, whole_number
 from basinscope.training import schedules
-from basinscope.training.critical_rate import critical_rate
+from basinscope.training.critical_rate import CriticalRate, critical_rate
 from basinscope.training.minibatches import Examples, warn_of_other_batch_size
 from basinscope.training.optimizer_copies import SavedState, template_of
 from basinscope.training.trials import PlannedRun, losses_of
@@ -35,8 +35,7 @@ _LEAST_STEPS = 40
 _JUDGING_SHARE = 0.008  # Of the budget, for each trial.
 _LEAST_BATCHES, _MOST_BATCHES, _MOST_SET_ASIDE = 4, 256, 0.2
 _MOST_PROBES = 12
-# Where the search begins: this far below the critical rate, or else at this rate.
-_BELOW, _WITHOUT_CRITICAL = 8, 1e-3
+_BELOW = 8  # The search begins this far below the critical rate, or else the first guess at that.
 
 
 def find_learning_rate(
@@ -203,14 +202,15 @@ def _search(
         trainer = replace(trainer, judging=judging)
     sizes = np.array([count(batch) for batch in judging])
     judging_cost = _FORWARD_COST * planned.examples.steps_for(judging, planned.batch_size)
-    critical, passes = job.remember("critical", lambda: critical_rate(trainer, _MOST_PROBES))
+    probed = job.remember("critical", lambda: critical_rate(trainer, _MOST_PROBES))
+    critical, passes, guess = CriticalRate(*probed)
     allowed = budget * planned.steps
     left = allowed - judging_cost - 1 - passes * _FORWARD_COST
     with progress.task("Trials") as advance:
         runner = TrialRunner(landscape, point, trainer, advance)
         judge = Judge(start, sizes / sizes.sum(), store(judging).repetition)
         search = Search(runner, judge, planned.steps, left, judging_cost)
-        search.explore(notch_of(_WITHOUT_CRITICAL if math.isnan(critical) else critical / _BELOW))
+        search.explore(notch_of((guess if math.isnan(critical) else critical) / _BELOW))
     return _result(search, planned).assign(
         critical_rate=critical,
         cost=(allowed - search.left) / planned.steps,

@@ -151,7 +151,8 @@ def _grouped(
     rows, timed = _probes(subspace)[:size], partial(_seconds, landscape.device)
     group, alone = _table(replay.measure(rows, size)), _table(replay.measure(rows[-1:]))
     turned = _table(replay.measure(np.roll(rows, 1, axis=0), size))
-    agrees = np.allclose(group[-1:], alone, rtol=1e-4, atol=1e-6, equal_nan=True)
+    rounding = 1e-6 * np.abs(np.nan_to_num(group, posinf=0, neginf=0)).max(axis=0)
+    agrees = np.isclose(group[-1:], alone, rtol=1e-4, atol=rounding, equal_nan=True).all()
     if not (agrees and np.array_equal(np.roll(group, 1, axis=0), turned, equal_nan=True)):
         raise NotTraceableError("a group's values differ from those of single points")
     seconds = min(timed(lambda: replay.measure(rows, size)) for _ in range(2)) / size
