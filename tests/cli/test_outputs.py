@@ -147,6 +147,20 @@ def test_no_file_of_a_search_replaces_someone_elses(name):
     is_refused(f"{MERGE} a.pt b.pt --best --out best.pt", name)
 
 
+@pytest.mark.filterwarnings("always::basinscope.errors.BasinscopeWarning")
+def test_a_merge_among_the_checkpoints_is_not_taken_for_one():
+    Path("epochs").mkdir()
+    for epoch in range(3):
+        torch.save(weights(epoch), f"epochs/{epoch}.pt")
+    succeeds(f"{MERGE} epochs --out epochs/mean.pt")
+    for out in ("epochs/mean.pt", "again.pt"):
+        result = succeeds(f"{MERGE} epochs --out {out} --json")
+        assert "Left out epochs/mean.pt" in result.stderr
+        assert "mean.pt" not in [each["name"] for each in json.loads(result.stdout)["networks"]]
+    succeeds("trajectory linear.py:plain epochs --points 2")
+    assert list(bs.load("trajectory.nc").checkpoint) == ["0.pt", "1.pt", "2.pt"]
+
+
 def test_a_file_that_appears_during_the_work_is_kept(monkeypatch):
     merge = bs.merge
     monkeypatch.setattr(

@@ -217,9 +217,11 @@ def trajectory(
     as_json: options.Json = False,
 ) -> str:
     """The path of a run, on the plane that shows most of it."""
+    from basinscope.formats.marks import without_merges
     from basinscope.weights.ordering import in_order
 
-    files = in_order(checkpoints[0] if len(checkpoints) == 1 else checkpoints)
+    is_listing = len(checkpoints) == 1
+    files = without_merges(in_order(checkpoints[0])) if is_listing else in_order(checkpoints)
     objective, *weights = _load(source, out, *map(str, files))
     job: Any = {"tolerance": tolerance, "out": out, "overwrite": overwrite, "ray": ray}
     result = bs.trajectory(objective, weights, points=points, **job)

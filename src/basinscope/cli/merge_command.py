@@ -133,8 +133,9 @@ def _maker(source: Source, files: list[Any], settings: list[Any]) -> str:
     from basinscope.formats.marks import MERGE
 
     script, _, function = source.spec.rpartition(":")
-    spec = [function, Path(script).name, source.arg, source.key, source.examples, source.batchnorm]
-    described = [spec, settings, *map(contents_of, [*files, source.text])]
+    code = script if script.endswith(".py") else source.spec
+    spec = [function, source.arg, source.key, source.examples, source.batchnorm]
+    described = [spec, settings, *map(contents_of, [*files, source.text, code])]
     return f"{MERGE} {hashlib.sha256(ascii(described).encode()).hexdigest()[:16]}"
 
 

@@ -100,6 +100,7 @@ class MergeFile(MergeOutput):
         is_own = self._recipes_maker() == self.maker
         for file in self._beside.values():
             require_replaceable(file, lambda _: is_own, overwrite=self.overwrite)
+        require_replaceable(self._beside[_REPORT], marks.REPORT, overwrite=self.overwrite)
 
     def write(self, state: Mapping[str, Any], search: xr.Dataset | None) -> dict[str, Path]:
         files = {name: self._beside[name] for name in _names_for(search)}

@@ -6,12 +6,13 @@ A program that later saves something else under the same name leaves no such mar
 
 import json
 import re
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from basinscope.errors import BasinscopeError
+from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.formats.hdf5 import reading
 from basinscope.objective.provenance import KIND
 
@@ -51,6 +52,20 @@ def maker_of(path: Path) -> str | None:
 
 def is_merge(path: Path) -> bool:
     return (maker_of(path) or "").startswith(MERGE)
+
+
+def without_merges(listing: list[Any]) -> list[Any]:
+    """The paths found in a folder, less the merges that were written among its checkpoints."""
+    merges = [path for path in listing if is_merge(path)]
+    if len(merges) in (0, len(listing)):
+        return listing
+    warnings.warn(
+        f"Left out {', '.join(map(str, merges))}, which `basinscope merge` wrote. To include a "
+        "merge, name the checkpoints one by one.",
+        BasinscopeWarning,
+        stacklevel=3,
+    )
+    return [path for path in listing if path not in merges]
 
 
 def marks_a_result(attributes: Any) -> bool:

@@ -15,6 +15,7 @@ import xarray as xr
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.errors import BasinscopeError
 from basinscope.formats import scratch
+from basinscope.formats.marks import without_merges
 from basinscope.jobs.job import RunOptions, run_job
 from basinscope.objective.landscape import Landscape, landscape_of
 from basinscope.objective.measurement import Array
@@ -82,6 +83,8 @@ def trajectory(
     across, up = grids.counts(points)
     check_tolerance(tolerance)
     ordered = in_order(checkpoints)
+    if isinstance(checkpoints, str | os.PathLike):
+        ordered = without_merges(ordered)
     if len(ordered) < 3:
         raise BasinscopeError(
             f"A trajectory needs at least 3 checkpoints, and got {len(ordered)}. "

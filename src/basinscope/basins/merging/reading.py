@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from basinscope.errors import BasinscopeError
+from basinscope.formats.marks import is_merge, without_merges
 from basinscope.objective.copies import hollow_copy, working_dtype
 from basinscope.objective.task import Task
 from basinscope.objective.template import Template
@@ -46,8 +48,16 @@ def _found_at(place: Path) -> list[Weights]:
     """Where there are pretrained models, any loose files are their companions."""
     if place.is_file():
         return []
-    folders = in_order(sorted(filter(_is_pretrained, place.glob("[!.]*"))))
-    return [*folders, *[place] * _is_pretrained(place)] or in_order(place)
+    inner = sorted(filter(_is_pretrained, place.glob("[!.]*")))
+    folders = in_order(inner)
+    if _is_pretrained(place):
+        return without_merges([*folders, place])
+    if not folders:
+        return without_merges(in_order(place))
+    if all(map(is_merge, inner)):
+        with suppress(BasinscopeError):  # There may be nothing else.
+            folders += in_order(place)
+    return without_merges(folders)
 
 
 def _is_pretrained(folder: Path) -> bool:
