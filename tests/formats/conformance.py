@@ -32,6 +32,7 @@ def conditions_of(result, conditions):
         schema.REFINED: options.get("method") == "loss" and "peak_loss_after" in result,
         schema.MAPPED: options.get("eigenvalues"),
         schema.HELD_OUT: "held_out" in result.attrs,
+        schema.NOT_EXPORTED: "mergekit_note" in result,
         schema.TITLED: "title" in result.attrs,
         options.get("measure"): True,
     }

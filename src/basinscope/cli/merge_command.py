@@ -200,4 +200,8 @@ def _best_summary(result: "xr.Dataset", files: dict[str, Path], as_json: bool) -
         "file": str(files["Saved"]),
         "files": list(files.values()),
     }
-    return outputs.stdout_text(summary, "\n".join(f"{k}: {v}" for k, v in files.items()), as_json)
+    lines = [f"{label}: {file}" for label, file in files.items()]
+    if "mergekit_note" in result:
+        summary["mergekit_note"] = result["mergekit_note"].item()
+        lines.append(f"No mergekit.yml: {summary['mergekit_note']}.")
+    return outputs.stdout_text(summary, "\n".join(lines), as_json)

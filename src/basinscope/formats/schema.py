@@ -17,6 +17,7 @@ NO_TIME = "if a monitor had no time for the sharpness"
 RECENT = "in newer files"
 TWO_OR_MORE = "from `compare` and the demo"
 COMPARED = "in the `sharpness_*` leaves of `compare`"
+NOT_EXPORTED = "in some merges of pretrained models"
 NO_INTERVAL = "where `population` is NaN"
 _LOW, _HIGH = "the lower end of its 95% interval", "the upper end of that interval"
 
@@ -300,7 +301,8 @@ KINDS = {
         + on("layer", layer="the modules whose parameters differ")
         + on("", left_out="what was not tried", recipe="JSON: what `apply_recipe` computes")
         + on("byte", recipe_tensors="safetensors: unit orders, and tensors fitted on data")
-        + on("", mergekit="YAML: the same merge for mergekit, or empty"),
+        + on("", mergekit="YAML: the same merge for mergekit, or empty")
+        + on("", NOT_EXPORTED, mergekit_note="why that is empty"),
     ),
     "branches": Kind(
         "The residual branches that `inspect` or `stuck_branches` found.",
