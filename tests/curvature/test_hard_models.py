@@ -204,10 +204,10 @@ class StoredSine(Sine):
         return grad * ctx.slope
 
 
-class HalfStoredSine(Sine):
+class PartlyStoredSine(Sine):
     @staticmethod
     def backward(ctx, grad):
-        return grad * (ctx.slope + ctx.saved_tensors[0].cos()) / 2
+        return grad * (0.03 * ctx.slope + 0.97 * ctx.saved_tensors[0].cos())
 
 
 class Rectifier(torch.autograd.Function):
@@ -227,7 +227,7 @@ def test_sound_custom_functions_are_accepted(custom, plain):
     assert_hessian(case, dense_hessian(twin_of(case, plain)))
 
 
-@pytest.mark.parametrize("custom", [OnceSine, NumpySine, StoredSine, HalfStoredSine])
+@pytest.mark.parametrize("custom", [OnceSine, NumpySine, StoredSine, PartlyStoredSine])
 def test_a_backward_that_drops_the_graph_is_named_and_differences_work(custom):
     case = case_of(activated(custom.apply))
     for matrix in ("hessian", "gauss-newton"):

@@ -22,7 +22,7 @@ from basinscope.curvature.second_order.differentiable import (
     shifted,
 )
 
-_TOLERANCE = 0.1
+_TOLERANCE = 0.01
 
 
 @dataclass
