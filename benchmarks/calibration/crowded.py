@@ -134,6 +134,3 @@ class DenseCurvature(Curvature):
 
     def why_no_groups(self) -> str:
         return "A dense matrix has no examples."
-
-    def labelled(self, result, kind, options):
-        return result

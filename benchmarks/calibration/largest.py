@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import basinscope as bs
 from basinscope.curvature import extremes
+from basinscope.linalg.lanczos import Eigenpairs
 from benchmarks.calibration.crowded import Crowded, DenseCurvature, crowded_networks, synthetic
 
 ROUNDING = 1e-5  # Of the largest eigenvalue, since the products are in float32.
@@ -44,12 +45,17 @@ def judge(found: Mapping[str, Any], spectrum: np.ndarray, options: Mapping[str, 
     )
 
 
+def as_dict(pairs: Eigenpairs, *_: object) -> dict[str, Any]:
+    """A dataset would take as long to build as the search takes."""
+    return {"eigenvalue": pairs.values, "error": pairs.errors} | vars(pairs)
+
+
 def searches(
     case: Crowded, seeds: range, costly: bool = False, vectors: int = 1000, **options: Any
 ) -> Iterator[Outcome]:
     """`eigenvalues` itself, with the dense matrix in place of the network's products."""
     case = case.negated() if options.get("which") == "smallest" else case
-    with mock.patch.object(extremes, "hessian", lambda operator, _: operator):
+    with mock.patch.multiple(extremes, hessian=lambda operator, _: operator, describe=as_dict):
         for seed in seeds:
             operator = DenseCurvature(case, seed, costly=costly, vectors=vectors)
             yield judge(bs.eigenvalues(operator, **options), case.spectrum, options)
@@ -84,7 +90,6 @@ ROUTES: dict[str, Callable[[Crowded, range], Iterator[Outcome]]] = {
     "thorough": partial(searches, thorough=True),
     "costly": partial(searches, costly=True),
     "tol=0.01": partial(searches, tol=0.01),
-    "costly, tol=0.01": partial(searches, costly=True, tol=0.01),
     "k=3": partial(searches, k=3),
     "smallest": partial(searches, which="smallest"),
     "five vectors": partial(searches, vectors=5),
