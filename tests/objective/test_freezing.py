@@ -160,6 +160,19 @@ def test_a_subset_is_uniform_over_data_of_any_length(form, monkeypatch):
     assert stats.kstest(torch.cat(drawn) / 3000, "uniform").pvalue > 0.001
 
 
+def test_a_job_that_was_stored_on_the_head_of_a_stream_keeps_those_examples(tmp_path):
+    case = CASES["mlp"]()
+    batches = list(zip(case.inputs.split(4), case.targets.split(4), strict=True))
+
+    def line(data):
+        objective = bs.Objective(case.model, case.loss, data, examples=2)
+        return bs.line(objective, None, case.moved(1), points=3, out=tmp_path / "line.nc").loss
+
+    stored = line(batches[:4])
+    with pytest.warns(bs.BasinscopeWarning, match="from the start of the data"):
+        assert line(Stream(batches)).equals(stored)
+
+
 def test_a_loader_of_a_billion_rows_reads_the_chosen_ones():
     rows = Numbers(10**9)
     assert drawn_from(DataLoader(rows, 8, shuffle=True), 30).max() > 5e8

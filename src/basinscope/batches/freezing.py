@@ -23,7 +23,7 @@ from torch.utils.data import (
 
 from basinscope.batches import nested, objects
 from basinscope.batches.frozen import FrozenData, count, even_sizes, rebatched, store
-from basinscope.batches.streams import sample_of
+from basinscope.batches.streams import head_of, sample_of
 from basinscope.errors import BasinscopeError, brief
 from basinscope.runtime.devices import in_precision
 from basinscope.runtime.switches import seeded
@@ -40,6 +40,14 @@ class _Source(NamedTuple):
     is_given: bool  # Whether the user made the batches.
 
 
+class Sample(list[Any]):
+    """Batches from all over a source, and the way to get as many from its start."""
+
+    def __init__(self, batches: Iterable[Any], head: Callable[[], list[Any]]) -> None:
+        super().__init__(batches)
+        self.head = head
+
+
 def freeze(
     data: Any,
     name: str,
@@ -48,14 +56,27 @@ def freeze(
     seed: int,
     batch_size: int | None,
     dtype: torch.dtype,
+    from_head: bool = False,
 ) -> FrozenData:
-    """Draw `data` under `seed`, leaving every random state as it was."""
+    """Draw `data` under `seed`, leaving every random state as it was.
+
+    `from_head` takes a subset from the start of a stream or a text, as some stored jobs did.
+    """
+    if from_head and isinstance(data, Sample):
+        data = data.head()
     with seeded(seed), torch.inference_mode(False), ExitStack() as undo:
         for generator in _generators(data):
             undo.callback(generator.set_state, generator.get_state())
             generator.manual_seed(seed)
         try:
             source = _source(data, name, examples, seed, batch_size or DEFAULT_BATCH_SIZE)
+            if (
+                from_head
+                and examples
+                and (source.length is None or isinstance(data, IterableDataset))
+            ):
+                own = (_own_copy(raw, dtype) for raw in source.batches)
+                source = source._replace(batches=head_of(own, examples))
             frozen = _read(source, name, examples, seed, batch_size, dtype)
         except BasinscopeError:
             raise
@@ -73,9 +94,7 @@ def freeze(
 class DataSources:
     """What frozen batches were drawn from, to learn whether a second draw would repeat them."""
 
-    def __init__(
-        self, draw: Callable[[Any, str], FrozenData], drawn: Iterable[tuple[Any, Any]]
-    ) -> None:
+    def __init__(self, draw: Callable[..., FrozenData], drawn: Iterable[tuple[Any, Any]]) -> None:
         self._draw = draw
         self._drawn = [(data, frozen) for data, frozen in drawn if frozen and not _is_arrays(data)]
 
@@ -89,6 +108,15 @@ class DataSources:
             )
         except BasinscopeError:  # It can be read only once.
             return False
+
+    def from_head(self, frozen: FrozenData) -> FrozenData:
+        """What the start of its source gives in place of `frozen`, if that can be read again."""
+        for data, drawn in self._drawn:
+            is_stream = isinstance(getattr(data, "dataset", data), IterableDataset)
+            if drawn is frozen and (is_stream or isinstance(data, Sample)):
+                head = self._draw(data, "data", from_head=True)
+                return head.whole() if frozen.blocks[0].is_whole else head
+        return frozen
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_drawn": []}  # A worker gets the batches, and needs no loader.

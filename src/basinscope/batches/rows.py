@@ -11,6 +11,7 @@ from torch import Tensor
 from basinscope.batches import nested
 
 _PROJECTIONS = 6
+_LEAST_FREEDOM = 8  # Fewer rows than this are often sorted by chance.
 _CHUNK_ENTRIES = 2**22
 
 
@@ -54,14 +55,16 @@ def _projected(rows: Tensor, directions: np.ndarray) -> np.ndarray:
 def order_shows(table: np.ndarray, cuts: Iterable[Sequence[int]], level: float = 0.01) -> bool:
     """Whether runs of these lengths differ more than shuffled rows would, but for `level`.
 
-    This is the Kruskal-Wallis test of each column and each cut, with Bonferroni's correction.
+    This is the analysis of variance on the ranks of each column, for each cut, with Bonferroni's
+    correction.
     """
     ranks = stats.rankdata(table, axis=0) - (len(table) + 1) / 2
     ranks = ranks[:, ranks.any(axis=0)]
-    variances = np.square(ranks).sum(axis=0) / max(len(ranks) - 1, 1)
+    total = np.square(ranks).sum(axis=0)
     chances: list[float] = []
-    for lengths in (np.array(cut) for cut in cuts if len(cut) > 1):
+    for lengths in (np.array(cut) for cut in cuts if 1 < len(cut) <= len(table) - _LEAST_FREEDOM):
         sums = np.add.reduceat(ranks, lengths.cumsum() - lengths)
-        between = (np.square(sums) / lengths[:, None]).sum(axis=0) / variances
-        chances.extend(special.chdtrc(len(lengths) - 1, between))
+        explained = (np.square(sums) / lengths[:, None]).sum(axis=0) / total
+        between, within = len(lengths) - 1, len(table) - len(lengths)
+        chances.extend(special.betainc(within / 2, between / 2, (1 - explained).clip(0, 1)))
     return bool(chances) and min(chances) * len(chances) < level

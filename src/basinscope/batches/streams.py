@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from math import ceil
 from typing import Any
 
@@ -54,6 +54,15 @@ def sample_of(
     return reservoir.sample()
 
 
+def head_of(batches: Iterable[Any], examples: int) -> Iterator[Any]:
+    """The first batches, as many as fill the pool."""
+    drawn = 0
+    for batch in batches:
+        yield batch
+        if (drawn := drawn + count(batch)) >= POOL * examples:
+            return
+
+
 def _of_endless(head: list[Any], sample: list[Any]) -> list[Any] | None:
     """None if the examples drift. The head is preferred, since it does not depend on the clock."""
     if not all(map(nested.rows, head + sample)):
@@ -75,7 +84,8 @@ class _Reservoir:
 
     def offer(self, batch: Any) -> None:
         pool = POOL if self._bytes < _POOL_BYTES else 2
-        if self._examples >= pool * self._wanted and len(self._held) > 1:
+        if self._examples >= pool * self._wanted:
+            self.head = self.head or self.sample()
             self._thin()
         size = nested.rows(batch) or 1
         self._batch_size = max(self._batch_size, size)
@@ -94,9 +104,8 @@ class _Reservoir:
 
     def _thin(self) -> None:
         """Down to half, so that the work is spread over many batches."""
-        self.head = self.head or self.sample()
         keys = np.sort(np.concatenate([keys for _, keys in self._held]))
-        self._bar = keys[ceil(len(keys) / 2)]
+        self._bar = keys[ceil(len(keys) / 2)] if len(keys) > 1 else self._bar
         held, self._held, self._examples, self._bytes = self._held, [], 0, 0
         for batch, own in held:
             self._keep(batch, own)

@@ -29,7 +29,7 @@ from basinscope.jobs.product_cache import StoredProducts
 from basinscope.jobs.ranks import alone
 from basinscope.jobs.ray_pools import Pool
 from basinscope.jobs.store import Journal, SavePacer, locked, recall, write
-from basinscope.jobs.stored_batches import store_batches, with_stored_batches
+from basinscope.jobs.stored_batches import store_batches, with_stored_batches, with_stored_head
 from basinscope.objective.job import Job
 from basinscope.objective.landscape import Landscape
 from basinscope.runtime.launches import launched_rank
@@ -42,6 +42,7 @@ R = TypeVar("R", xr.Dataset, xr.DataTree)
 T = TypeVar("T")
 
 _PREVIEW_SECONDS = 5.0
+_FAIR = "fair batches"
 _JOURNAL, _BATCHES, _LOCK = "journal", "batches.pt", "lock"
 # All that a job writes in its folder. Whatever else lies there is someone else's.
 _OWN_FILES = re.compile(
@@ -266,6 +267,7 @@ def _stored(
     known = ([begun] if begun else []) + ([] if earlier is None else [_identity_in(earlier, out)])
     if known:
         landscape = with_stored_batches(landscape, folder / _BATCHES)
+        landscape = with_stored_head(landscape, known[0])
     identity = identify(landscape)
     for each in known:
         require_same(each, identity, out)
@@ -274,6 +276,7 @@ def _stored(
         return earlier  # type: ignore[return-value]
     if begun:
         say(f"Resuming {out}.")
+        _discard_unfair_stages(landscape, begun["kind"], journal)
         return StoredJob(output, journal, landscape.job.pool).run(landscape, work)
     if known:
         say(f"{folder} has lost its journal, so {out} is computed from the start.")
@@ -282,8 +285,20 @@ def _stored(
         store_batches(landscape, folder / _BATCHES)
     job = StoredJob(output, Journal(folder / _JOURNAL), landscape.job.pool)
     job.record("overwrites", overwrite)
+    job.record(_FAIR, True)
     job.record("identity", identity)  # From here on there is a job to resume.
     return job.run(landscape, work)
+
+
+def _discard_unfair_stages(landscape: Landscape, kind: str, journal: Journal) -> None:
+    """Without the mark, a job cut and split its rows as they came. Its points still hold."""
+    if kind not in ("inspect", "compare") or _FAIR in journal:
+        return
+    if landscape.data.is_ordered or landscape.data.repetition > 1:
+        for file in journal.path.parent.iterdir():
+            if file.name not in (_JOURNAL, _BATCHES) and _OWN_FILES.fullmatch(file.name):
+                file.unlink()
+        journal.put(_FAIR, True)
 
 
 def _identity_in(result: Result, out: Path) -> Any:

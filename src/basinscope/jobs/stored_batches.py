@@ -1,6 +1,7 @@
 """Data that a second draw would not repeat is stored, and a resume goes on with that."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,24 @@ def with_stored_batches(landscape: Landscape, file: Path) -> Landscape:
             stacklevel=2,
         )
     return landscape.with_data(*(old for old, _ in pairs))
+
+
+def with_stored_head(landscape: Landscape, identity: Mapping[str, Any]) -> Landscape:
+    """The objective on the start of its stream or text, if the stored job was measured on that."""
+    drawn = _splits(landscape)
+    stored = list(filter(None, (identity["data"], identity["held-out data"])))
+    if [split.fingerprint for split in drawn] == stored:
+        return landscape
+    heads = list(map(landscape.sources.from_head, drawn))
+    if [split.fingerprint for split in heads] != stored:
+        return landscape
+    warnings.warn(
+        "The stored job took its examples from the start of the data, and keeps them. To sample "
+        "all of the data, start afresh with overwrite=True (--overwrite).",
+        BasinscopeWarning,
+        stacklevel=2,
+    )
+    return landscape.with_data(*heads)
 
 
 def _splits(landscape: Landscape) -> list[FrozenData]:

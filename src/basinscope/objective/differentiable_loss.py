@@ -27,10 +27,10 @@ class DifferentiableLoss:
             self._evaluator.recompute_statistics(self._replica)
 
     def weighted_batches(self, batch_size: int | None = None) -> list[WeightedBatch]:
-        """The batches that count, of `batch_size` if the cut makes no difference."""
+        """Those that count, each a fair sample; of `batch_size` if the cut makes no difference."""
         return [
             weighted
-            for weighted in self._evaluator.batch_weights.weighted_batches(batch_size)
+            for weighted in self._evaluator.batch_weights.mixed.weighted_batches(batch_size)
             if weighted.share
         ]
 

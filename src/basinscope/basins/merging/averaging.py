@@ -146,7 +146,7 @@ def _losses(
     points = chain(parents.values(), means, [merged])
     samples = sample_points(landscape, points, len(roles), "Losses", keep_units=True)
     result = samples.dataset(network=np.array(names)).assign_coords(role=("network", roles))
-    found = _against_best_parent(samples, list(parents))
+    found = _against_best_parent(landscape, samples, list(parents))
     if found.is_worse:
         warnings.warn(
             f"The merge is worse than its parent {found.best}: its {'held-out ' * found.held_out}"
@@ -188,16 +188,19 @@ def averaging_gain(landscape: Landscape, parents: Mapping[str, Point]) -> Averag
     """Of the plain mean."""
     points = [*parents.values(), mean_of(list(parents.values()))]
     samples = sample_points(landscape, points, len(points), "Their average", keep_units=True)
-    return _against_best_parent(samples, list(parents))
+    return _against_best_parent(landscape, samples, list(parents))
 
 
-def _against_best_parent(samples: Samples, parents: list[str]) -> AveragingGain:
+def _against_best_parent(
+    landscape: Landscape, samples: Samples, parents: list[str]
+) -> AveragingGain:
     """The parents are the first samples and the merge the last. Held-out data decides."""
     prefix = HELD_OUT if HELD_OUT in samples.units else ""
     loss, units = samples.scalars[f"{prefix}loss"].tolist(), samples.units[prefix]
+    data = landscape.held_out if prefix else landscape.data
     best = int(np.nan_to_num(loss[: len(parents)], nan=np.inf).argmin())
     with np.errstate(invalid="ignore"):
         differences = units[best] - units[len(loss) - 1]
-        gain = paired_gain(loss[best] - loss[-1], differences, samples.shares[prefix])
+        gain = paired_gain(loss[best] - loss[-1], differences, samples.shares[prefix], data)
     figures = loss[best], loss[-1], gain.value, gain.se, *gain.interval(among=len(parents))
     return AveragingGain(parents, parents[best], *figures, held_out=bool(prefix))

@@ -46,17 +46,24 @@ def read_prose(
     path: Path,
     number: int,
     length: int,
-    seed: int,
+    seed: int | None,
     *,
     text_column: str | None,
     encoding: str | None,
 ) -> list[str]:
-    """Passages from all over plain text or the text in a table: see `passages_of`."""
+    """Passages from all over plain text or the text in a table: see `passages_of`.
+
+    Without a seed, as much from the start.
+    """
     start = read_text(path, encoding=encoding, limit=_START_BYTES)
     if text_column or is_table(path, start, _names(_TEXT_NAMES)):
         documents = read_documents(path, text_column=text_column, encoding=encoding)
-        return passages_of("\n\n".join(documents), number, length, seed)
-    return read_passages(path, number, length, seed, encoding=encoding)
+        text = "\n\n".join(documents)
+    elif seed is None:
+        text = read_text(path, encoding=encoding, limit=4 * number * length)
+    else:
+        return read_passages(path, number, length, seed, encoding=encoding)
+    return [text[: number * length]] if seed is None else passages_of(text, number, length, seed)
 
 
 def read_documents(path: Path, *, text_column: str | None, encoding: str | None) -> list[str]:

@@ -31,6 +31,7 @@ class Prose:
     seed: int = 0
     text_column: str | None = None
     encoding: str | None = None
+    from_head: bool = False  # The first tokens instead, as some stored jobs took them.
 
     def pieces(self, tokenizer: Any, length: int, overlap: int) -> list[list[int]]:
         """Runs of `length` tokens and `overlap` more, from all over the text and in its order."""
@@ -39,7 +40,7 @@ class Prose:
             self.path,
             number,
             (width + _TORN_TOKENS) * _CHARACTERS_PER_TOKEN,
-            self.seed,
+            None if self.from_head else self.seed,
             text_column=self.text_column,
             encoding=self.encoding,
         )
@@ -50,11 +51,13 @@ class Prose:
             pieces = [run[_TORN_TOKENS:][:width] for run in runs]
         else:
             starts = list(range(0, total - overlap, length))
-            if len(starts) > number:  # Only whole windows, which leaves out a shorter last one.
+            if (
+                len(starts) > number and not self.from_head
+            ):  # Only whole windows, which leaves out a shorter last one.
                 whole = (total - overlap) // length
                 chosen = np.random.default_rng(self.seed).choice(whole, number, replace=False)
                 starts = sorted(length * chosen)
-            pieces = [runs[0][start : start + width] for start in starts]
+            pieces = [runs[0][start : start + width] for start in starts[:number]]
         pieces[-1] = pieces[-1][: self.tokens - (len(pieces) - 1) * length + overlap]
         return [piece for piece in pieces if len(piece) > overlap]
 

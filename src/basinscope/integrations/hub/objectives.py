@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from basinscope.batches.freezing import Sample
 from basinscope.errors import BasinscopeError
 from basinscope.integrations.hub.columns import Classes, read_labelled
 from basinscope.integrations.hub.examples import (
@@ -141,9 +143,11 @@ def hub_objective(model: str | Path, text: str | Path, **options: Any) -> Object
         _agree_on_padding(network, tokenizer)
     window = _window(network, tokenizer, chosen.window)
     batch_size = chosen.batch_size or max(1, _TOKENS_PER_BATCH // window)
-    data, *held_out = (
-        _batches(_examples(file, network, tokenizer, window, chosen), batch_size) for file in files
-    )
+
+    def batches(file: Path, *, from_head: bool = False) -> list[Examples]:
+        return _batches(_examples(file, network, tokenizer, window, chosen, from_head), batch_size)
+
+    data, *held_out = (Sample(batches(f), partial(batches, f, from_head=True)) for f in files)
     return Objective(
         network,
         _mean_cross_entropy,
@@ -168,13 +172,15 @@ def _mean_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     )
 
 
-def _examples(file: Path, model: Any, tokenizer: Any, window: int, options: HubOptions) -> Examples:
+def _examples(
+    file: Path, model: Any, tokenizer: Any, window: int, options: HubOptions, from_head: bool
+) -> Examples:
     task = task_of(model)
     if task == "classification":
         examples = labelled_examples(_rows(file, model, options), tokenizer, window)
     else:
         tokens = options.token_count(window)
-        prose = Prose(file, tokens, options.seed, options.text_column, options.encoding)
+        prose = Prose(file, tokens, options.seed, options.text_column, options.encoding, from_head)
         make = causal_examples if task == "causal" else masked_examples
         examples = make(prose, tokenizer, window)
     highest, known = int(examples["input_ids"].max()), model.config.get_text_config().vocab_size

@@ -13,6 +13,7 @@ from basinscope.batches.frozen import FrozenData
 from basinscope.errors import BasinscopeError
 from basinscope.jobs.ray_landscapes import rebuilt_landscape
 from basinscope.jobs.ray_pools import Pool
+from basinscope.objective.evaluator import Evaluator
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import Array, Measurement
 from basinscope.objective.replica import RunMode
@@ -88,7 +89,11 @@ class RayPointEvaluator:
             yield from ((chunk.first + index, measurements) for index, measurements in found)
 
     def _splits(self) -> list[FrozenData]:
-        return [each for each in (self._landscape.data, self._landscape.held_out) if each]
+        return [evaluator.batch_weights.data for evaluator in self._evaluators()]
+
+    def _evaluators(self) -> list[Evaluator]:
+        landscape = self._landscape
+        return [landscape.evaluator(each) for each in (landscape.data, landscape.held_out) if each]
 
     def _share(self) -> None:
         landscape, splits = self._landscape, self._splits()
@@ -99,9 +104,7 @@ class RayPointEvaluator:
         for name, split in zip(names, splits, strict=True):
             self._pool.share(name, 0, split.blocks)
         # The data has travelled apart, and only once.
-        batch_weights = [
-            replace(landscape.evaluator(s).batch_weights, data=FrozenData(())) for s in splits
-        ]
+        batch_weights = [replace(e.batch_weights, data=FrozenData(())) for e in self._evaluators()]
         assignment = Assignment(
             list(zip(names, batch_weights, strict=True)),
             landscape.seed,
