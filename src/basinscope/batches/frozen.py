@@ -217,12 +217,12 @@ class FrozenData:
         cuts.append([size for block in self.blocks for size in block.sizes])
         return order_shows(features([block.content for block in self.blocks]), cuts)
 
-    def shuffled(self, seed: int) -> tuple["FrozenData", Tensor]:
+    def shuffled(self) -> tuple["FrozenData", Tensor]:
         """Batches of the same sizes and shapes, dealt anew, and where their rows came from."""
         rows = torch.arange(self.examples, device="cpu")
         sizes = [block.examples for block in self.blocks]
         shapes = torch.tensor(self._shapes, device="cpu").repeat_interleave(self._starts.diff())
-        order = _order(self.examples, seed)
+        order = _order(self.examples, 0)  # Ranks must agree, whatever their seeds.
         rows[shapes.argsort(stable=True)] = order[shapes[order].argsort(stable=True)]
         blocks = (
             Block(nested.concatenate([batch for _, batch in self.gather(own)]), block.sizes)

@@ -42,16 +42,16 @@ class BatchWeights:
     per_example: bool  # Whether the loss can be had for each example, or only for each batch.
     any_cut: bool  # Whether every batch size gives the same values.
     batch_size: int | None  # One that is known to work; None means the frozen batches.
-    mixing_seed: int | None = None  # None if the rows must stay where they are.
+    may_mix: bool = False  # Whether rows may change their batches at no change to the total.
 
     @cached_property
     def mixed(self) -> "BatchWeights":
         """The same total from batches that are each a fair sample, for work that reads one."""
-        if self.mixing_seed is None or not self.data.is_ordered:
+        if not (self.may_mix and self.data.is_ordered):
             return self
-        data, rows = self.data.shuffled(self.mixing_seed)
+        data, rows = self.data.shuffled()
         shares = {name: each[rows] for name, each in self.shares.items()}
-        return replace(self, data=data, shares=shares, mixing_seed=None)
+        return replace(self, data=data, shares=shares, may_mix=False)
 
     def weighted_batches(self, batch_size: int | None = None) -> list[WeightedBatch]:
         batches = self.data.cut(batch_size if batch_size and self.any_cut else self.batch_size)
@@ -92,9 +92,9 @@ def find_batch_weights(
     may_mix = data.divisible and not stays and (not is_coupled or _is_symmetric(replica, data))
     cut_shows = by_batch or warning or replica.mode.draws or not weights.per_example
     if may_mix and not cut_shows:
-        weights = replace(weights, mixing_seed=replica.seed)
+        weights = replace(weights, may_mix=True)
     elif may_mix and len(data.cut(weights.batch_size)) > 1 and data.is_ordered:
-        mixed = data.shuffled(replica.seed)[0]
+        mixed = data.shuffled()[0]
         weights, _, warning = _found(replica, mixed, mode, size, size_is_fixed)
         if warning:
             warning += " Sorted rows were shuffled first. To keep them together, give a DataLoader."

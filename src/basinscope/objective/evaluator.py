@@ -162,7 +162,7 @@ class Evaluator:
             if not self._has_fixed_cut:
                 batches = batchnorm.statistics_batches(data, self._bytes_per_example, size)
                 if len(batches) > 1 and order_shows(features(batches), [list(map(count, batches))]):
-                    data = data.shuffled(self.replica.seed)[0]
+                    data = data.shuffled()[0]
             self._for_statistics = {size: data}
         return self._for_statistics[size], size
 

@@ -33,7 +33,7 @@ class Examples:
             return cls(data, data.split([1], seed)[0])
         # The copies of a row would tie all their batches into one part.
         data = data.without_copies()
-        data, pieces = (data.shuffled(seed)[0], _PIECES) if data.is_ordered else (data, 1)
+        data, pieces = (data.shuffled()[0], _PIECES) if data.is_ordered else (data, 1)
         units = len(_cut(data, pieces))
         return cls(data, torch.randperm(units, generator=_generator(seed), device="cpu"), pieces)
 
