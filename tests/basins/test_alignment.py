@@ -199,10 +199,25 @@ def test_a_head_that_one_batch_uses_moves_with_its_trunk():
 
     heads = {name: nn.Linear(9, 10) for name in ("usual", "rare", "never")}
     model = Net(forward, trunk=nn.Linear(8, 9), **heads)
+    model.never.requires_grad_(False)
     other, aligned = aligned_pair(model, batch_size=4)
+    assert aligned.result.moved.sum() > 0
     rare = ROWS[8:12]
     torch.testing.assert_close(outputs(model, aligned, rare), outputs(model, other, rare))
     assert list(aligned.result.unused.values) == ["never.weight", "never.bias"]
+
+
+def test_a_head_that_no_batch_runs_still_computes_what_it_did():
+    model = two_hidden(torch.tanh)
+    model.spare = nn.Linear(model.a.out_features, 2)
+    with pytest.warns(bs.BasinscopeWarning, match="may feed spare.weight"):
+        other, aligned = aligned_pair(model)
+
+    def spare(state):
+        hidden = nn.functional.linear(ROWS, state["a.weight"], state["a.bias"]).tanh()
+        return nn.functional.linear(hidden, state["spare.weight"], state["spare.bias"])
+
+    torch.testing.assert_close(spare(aligned), spare(other))
 
 
 def test_rows_that_the_data_does_not_reach_stay():

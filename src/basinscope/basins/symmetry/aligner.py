@@ -1,5 +1,6 @@
 """One network aligned to another: the search, its check on outputs, and what it changed."""
 
+import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -30,6 +31,7 @@ from basinscope.basins.symmetry.refinement import Refinement
 from basinscope.basins.symmetry.scales import scale_symmetries
 from basinscope.basins.symmetry.symmetries import FixedAxis, Symmetries, derive
 from basinscope.basins.symmetry.verification import Check
+from basinscope.errors import BasinscopeWarning
 from basinscope.graph.structure import Graph
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
@@ -82,12 +84,21 @@ class Aligner:
         self._batches = evenly_spaced(batches, 4) + rare
         self._parameters = [name for name, _ in network.module.named_parameters()]
         frozen = _shared_and_frozen(network, reference, other)
-        found = derive(graphs, frozen=frozen)
+        held = _sizes_that_unused_layers_may_read(network, graphs)
+        found = derive(graphs, frozen=frozen, held=held)
         self._symmetries = replace(found, unused=[n for n in found.unused if n in self._parameters])
         self._continuous, self._scales = list[Symmetry](), list[Symmetry]()
         if continuous:
             self._continuous = continuous_symmetries(graphs, found, frozen, (reference, other))
             self._scales += scale_symmetries(graphs[0], landscape.layout.names)
+        if reason := next((a.reason for a in found.fixed if a.reason in held.values()), None):
+            self._continuous, self._scales = [each.left(reason) for each in self._continuous], []
+            warnings.warn(
+                f"Some units keep their order: their layer {reason}. Call that in the objective's "
+                "forward, or freeze it with requires_grad_(False) if you do not need it.",
+                BasinscopeWarning,
+                stacklevel=2,
+            )
         if any(p.is_floating_point() and p.itemsize < 4 for p in landscape.model.parameters()):
             self._continuous, self._scales = [each.left(_ROUNDED) for each in self._continuous], []
 
@@ -201,6 +212,21 @@ def _graphs(network: DifferentiableLoss, batches: list[Any]) -> tuple[list[Graph
             graphs.append(graph)
             rare.append(batch)
     return graphs, rare
+
+
+def _sizes_that_unused_layers_may_read(
+    network: DifferentiableLoss, graphs: list[Graph]
+) -> dict[int, str]:
+    """A head that no batch runs cannot be reordered with the units that feed it, so those stay."""
+    used = {name for graph in graphs for name in graph.used}
+    sizes = {size for name in used for size in graphs[0].weights[name].shape if size > 1}
+    held: dict[int, str] = {}
+    for name, weight in network.parameters.items():
+        if name not in used and weight.ndim > 1:
+            # Its inputs may be flattened channels, and some layers store their matrix transposed.
+            for size in (s for s in sizes if weight.shape[1] % s == 0 or weight.shape[0] == s):
+                held.setdefault(size, f"may feed {name}, which no batch ran")
+    return held
 
 
 def _shared_and_frozen(network: DifferentiableLoss, reference: Point, other: Point) -> set[str]:

@@ -53,11 +53,18 @@ class Symmetries:
     axes: Mapping[Value, Axes]  # of every tensor in the graphs
 
 
-def derive(graphs: Sequence[Graph], *, frozen: Collection[str] = ()) -> Symmetries:
-    """The symmetries that hold in all the graphs, which are passes of one model."""
-    flow = Flow()
+def derive(
+    graphs: Sequence[Graph], *, frozen: Collection[str] = (), held: Mapping[int, str] | None = None
+) -> Symmetries:
+    """The symmetries that hold in all the graphs, which are passes of one model.
+
+    Axes whose size is in `held` stay as they are, for the reason given there.
+    """
+    flow, held = Flow(), held or {}
     weights = {
-        name: [fresh(size, "is frozen" if name in frozen else None) for size in value.shape]
+        name: [
+            fresh(size, "is frozen" if name in frozen else held.get(size)) for size in value.shape
+        ]
         for name, value in graphs[0].weights.items()
     }
     for graph in graphs:
