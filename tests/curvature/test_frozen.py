@@ -1,6 +1,7 @@
 """What training holds still is held still in the measurements, as the model has it at the call."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -89,3 +90,99 @@ def test_quantisation_observers_keep_their_stored_scales(version):
     assert bs.line(objective, None, None, points=9).loss.values == pytest.approx(expected, rel=1e-4)
     torch.testing.assert_close(model.state_dict(), before)
     assert all("forward" not in vars(layer) for layer in model.modules())
+
+
+def two_layers(*between):
+    model = nn.Sequential(nn.Linear(4, 6), *between, nn.Tanh(), nn.Linear(6, 3))
+    inputs = 5 * torch.randn(64, 4) + 2
+    return model, inputs, (inputs @ torch.randn(4, 3)).argmax(1)
+
+
+def test_one_objective_follows_what_is_frozen_at_each_call():
+    model, *data = two_layers()
+    model[0].requires_grad_(False)
+    objective = bs.Objective(model, F.cross_entropy, tuple(data))
+    for first, last in [(False, True), (True, True), (True, False)]:
+        model[0].requires_grad_(first)
+        model[-1].requires_grad_(last)
+        expected = dense_hessian(model, *data).float()
+        torch.testing.assert_close(bs.hessian(objective).dense(), expected, atol=1e-4, rtol=1e-4)
+    model.requires_grad_(False)  # As for inference, which says nothing about training.
+    assert bs.hessian(objective).size == len(expected)
+
+
+def test_a_stored_surface_is_not_resumed_with_other_parameters_frozen(tmp_path):
+    model, *data = two_layers()
+    objective = bs.Objective(model, F.cross_entropy, tuple(data))
+    bs.surface(objective, points=3, out=tmp_path / "surface.nc")
+    model[0].requires_grad_(False)
+    with pytest.raises(bs.BasinscopeError, match="other parameters are frozen"):
+        bs.surface(objective, points=3, out=tmp_path / "surface.nc")
+
+
+class RestingNorm(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+# How a user freezes the first of two batch norms, and then leaves the model.
+FREEZINGS = {
+    "eval() on the layer": lambda model: model[1].eval(),
+    "frozen, and all in eval()": lambda model: model.eval()[1].requires_grad_(False),
+    "by its own train()": lambda model: model.__setitem__(1, RestingNorm(6)) or model.eval(),
+}
+
+
+@pytest.mark.parametrize("freezing", FREEZINGS)
+def test_curvature_as_in_training_keeps_a_frozen_batch_norm_at_rest(freezing):
+    model, *data = two_layers(nn.BatchNorm1d(6), nn.Linear(6, 6), nn.BatchNorm1d(6))
+    FREEZINGS[freezing](model)
+    objective = bs.Objective(model, F.cross_entropy, tuple(data), batchnorm="batch")
+    found = bs.hessian(objective).dense()
+    model.train()[1].eval()
+    torch.testing.assert_close(found, dense_hessian(model, *data).float(), atol=1e-3, rtol=1e-3)
+
+
+def test_a_batch_norm_with_frozen_weights_may_still_follow_its_batches():
+    model, *data = two_layers(nn.BatchNorm1d(6).requires_grad_(False))
+    objective = bs.Objective(model, F.cross_entropy, tuple(data), batchnorm="batch")
+    expected = dense_hessian(model, *data).float()
+    model.eval()  # As for validation.
+    torch.testing.assert_close(bs.hessian(objective).dense(), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_trials_of_a_rate_leave_layers_in_evaluation_mode_there():
+    model, *data = two_layers(nn.BatchNorm1d(6), nn.Dropout(), nn.Dropout())
+    modes = set()
+    for index in (1, 2, 3):
+        model[index].register_forward_hook(lambda m, *_, i=index: modes.add((i, m.training)))
+    model[1:3].eval()
+    objective = bs.Objective(model, F.cross_entropy, tuple(data))
+    with warnings.catch_warnings(action="ignore"):  # The trials are short.
+        bs.find_learning_rate(
+            objective, torch.optim.SGD(model.parameters()), steps=60, batch_size=8
+        )
+    assert {index for index, training in modes if training} == {3}
+
+
+@pytest.mark.parametrize("large_base", [False, True])
+def test_a_monitor_follows_a_layer_that_is_unfrozen_in_mid_run(large_base, monkeypatch):
+    if large_base:
+        monkeypatch.setattr("basinscope.objective.template._LARGE_BASE", 0)
+    model, *data = two_layers()
+    model[0].requires_grad_(False)
+    optimizer, start = torch.optim.SGD(model.parameters(), 0.02), copy.deepcopy(model)
+    objective = bs.Objective(model, F.cross_entropy, tuple(data))
+    with bs.Monitor(objective, optimizer, every=20, tol=1e-3) as monitor:
+        for step in range(40):
+            model[0].requires_grad_(step >= 10)
+            optimizer.zero_grad()
+            F.cross_entropy(model(data[0]), data[1]).backward()
+            optimizer.step()
+            monitor.step()
+    now, then = (nn.utils.parameters_to_vector(each.parameters()) for each in (model, start))
+    last = monitor.result.isel(step=-1)
+    assert last.sharpness == pytest.approx(sharpness(model, *data), rel=0.01)
+    assert last.distance == pytest.approx(
+        (now - then).norm().item(), rel=0.03 if large_base else 1e-5
+    )

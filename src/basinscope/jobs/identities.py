@@ -33,6 +33,7 @@ def identity_of(
         "weights": [(name, fingerprint(each.values())) for name, each in weights.items()],
         "data": landscape.data.fingerprint,
         "held-out data": landscape.held_out and landscape.held_out.fingerprint,
+        "trainable": fingerprint(landscape.layout.names),
         "settings": {
             "batchnorm": landscape.batchnorm if landscape.has_batchnorm else None,
             "batch size": landscape.data.blocks[0].sizes[0] if cut_matters else None,
@@ -60,6 +61,8 @@ def _differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[st
     found += [
         f"the {key} differs" for key in ("data", "held-out data") if stored[key] != given[key]
     ]
+    if stored.get("trainable", given["trainable"]) != given["trainable"]:  # Older jobs lack it.
+        found.append("other parameters are frozen")
     found += [
         f"{key} was {stored['settings'].get(key)!r} and is now {given['settings'].get(key)!r}"
         for key in stored["settings"] | given["settings"]

@@ -1,5 +1,6 @@
 """The objective of the driver, built again on a Ray worker."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,8 +10,12 @@ from basinscope.objective.objective import Objective
 from basinscope.objective.task import Task
 
 
-def rebuilt_landscape(module: torch.nn.Module, task: Task, batch: Any, seed: int) -> Landscape:
-    """On the worker's own device, with one `batch` as its data."""
+def rebuilt_landscape(
+    module: torch.nn.Module, task: Task, batch: Any, seed: int, resting: Collection[str] = ()
+) -> Landscape:
+    """On the worker's own device, with one `batch` as its data, and `resting` as in `RunMode`."""
+    for name, layer in module.named_modules():  # The driver's copy came in evaluation mode.
+        layer.training = name not in resting
     rebuilt = Objective(
         module,
         task.loss,

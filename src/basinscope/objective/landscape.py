@@ -27,6 +27,7 @@ from basinscope.objective.measurement import Measurement
 from basinscope.objective.objective import Objective
 from basinscope.objective.replica import Replica, RunMode
 from basinscope.objective.task import Task
+from basinscope.objective.trained_parts import trained_parts
 from basinscope.objective.trials import sketch
 from basinscope.objective.tuning import TuningChoices
 from basinscope.runtime.checks import one_of, whole_number
@@ -53,8 +54,8 @@ class Landscape(Objective):
     """
 
     def __init__(self, objective: Objective) -> None:
-        vars(self).update(vars(objective))
-        shared = self._shared
+        shared = objective._current()
+        vars(self).update(vars(objective), _shared=shared)
         self.data, self.held_out, self.sources = shared.data, shared.held_out, shared.sources
         self.expected, self.layout = shared.template.expected, shared.template.layout
         self.choices, self.job = TuningChoices(shared.choices), Job()
@@ -65,13 +66,29 @@ class Landscape(Objective):
         own = lru_cache(1)(partial(template.replica, self.seed, None))
         self._replica = lambda: own(mode[0])
         self._evaluators: dict[tuple[FrozenData, str, frozenset[str]], Evaluator] = {}
-        self.resting = frozenset[str]()  # Batch norms that keep their statistics in every mode.
+        self.frozen_norms = frozenset[str]()  # They keep their statistics in every mode.
         self.unsaved: set[str] = set()  # Tensors that some checkpoint of this call lacked.
         self._finds_frozen_norms = False
 
     @property
     def examples(self) -> int:
         return self.data.examples
+
+    @property
+    def resting(self) -> frozenset[str]:
+        """The batch norms to which the mode does not apply. "batch" is as the user trains."""
+        in_training = self._template.mode.resting if self.batchnorm == "batch" else frozenset()
+        return self.frozen_norms | (in_training & self._template.norm_layers)
+
+    @property
+    def frozen_base(self) -> set[str]:
+        """Frozen weights that are too large to copy, which a point shares with the model."""
+        return self._template.frozen
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a part of the model has been frozen or unfrozen since this was made."""
+        return trained_parts(self.model, self._shared.trained) != self._shared.trained
 
     @property
     def has_batchnorm(self) -> bool:
@@ -138,7 +155,7 @@ class Landscape(Objective):
         for point in points:
             frozen = frozenset(layer for layer in frozen if is_frozen(layer, point))
         other = copy.copy(self)
-        other.resting, other._finds_frozen_norms = self.resting | frozen, True
+        other.frozen_norms, other._finds_frozen_norms = self.frozen_norms | frozen, True
         return other
 
     def with_data(self, data: FrozenData, held_out: FrozenData | None = None) -> "Landscape":

@@ -1,6 +1,7 @@
 """A model, a loss and some data as one fixed function of the weights."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import xarray as xr
 from torch import nn
 
 from basinscope.batches.freezing import DataSources, freeze
+from basinscope.batches.frozen import FrozenData
 from basinscope.errors import BasinscopeError
 from basinscope.objective import guard
 from basinscope.objective.batchnorm import MODES
@@ -17,6 +19,7 @@ from basinscope.objective.measurement import named_scalars
 from basinscope.objective.provenance import labelled
 from basinscope.objective.task import Forward, Scorer, Task
 from basinscope.objective.template import SharedState, Template
+from basinscope.objective.trained_parts import TrainedParts, trained_parts
 from basinscope.objective.trials import sketch
 from basinscope.objective.try_out import TryOut
 from basinscope.runtime.checks import one_of, whole_number
@@ -39,6 +42,7 @@ class Objective:
     ----------
     model
         The network. Where a measurement is given no weights, it reads those that this has then.
+        What is frozen is read at each call too.
     loss
         `loss(output, target)`: the mean over a batch, or one value for each example. With None,
         `forward` or the model returns the loss itself.
@@ -97,20 +101,46 @@ class Objective:
         self.device = choose_device(device, model)
         reuse_freed_memory()
         dtype = working_dtype(model)
-        source, originals = hollow_copy(model, task, self.device, dtype)
-        template = Template(source, self.device, dtype)
         draw = partial(freeze, examples=examples, seed=seed, batch_size=batch_size, dtype=dtype)
         frozen = draw(data, "data").resident_on(self.device)
         other = None if held_out is None else draw(held_out, "held_out").resident_on(self.device)
         sources = DataSources(draw, [(data, frozen), (held_out, other)])
+        self._task = task
+        self._shared = self._examined(
+            trained_parts(model), frozen, other, sources, batch_size is not None
+        )
+
+    def _examined(
+        self,
+        trained: TrainedParts,
+        frozen: FrozenData,
+        other: FrozenData | None,
+        sources: DataSources,
+        batch_size_is_fixed: bool,
+    ) -> SharedState:
+        """Copy the model as it is now, and have the guard find out how it must be run."""
+        model, task, dtype = self.model, self._task, working_dtype(self.model)
+        source, originals = hollow_copy(model, task, self.device, dtype)
+        template = Template(source, self.device, dtype)
+        template.mode = replace(template.mode, resting=trained.resting)
         point = template.read(model, "The model")
         with guard.leaving_untouched(model):
             try_out = TryOut(template, point, self.seed, guard.foreign_tensors(model, originals))
             frozen, other = try_out.run(frozen, other)
             template.mode, found = guard.faithful_mode(template, point, self.seed)
             guard.require_agreement(template, model, task, originals, found, self.seed)
-        self._shared = SharedState(template, frozen, other, sources, batch_size is not None)
-        self._shared.checked[(sketch(point),)] = template.mode
+        shared = SharedState(template, trained, frozen, other, sources, batch_size_is_fixed)
+        shared.checked[(sketch(point),)] = template.mode
+        return shared
+
+    def _current(self) -> SharedState:
+        """What is known of the model, found out again if a part was frozen or unfrozen since."""
+        old = self._shared
+        if (trained := trained_parts(self.model, old.trained)) != old.trained:
+            self._shared = self._examined(
+                trained, old.data, old.held_out, old.sources, old.batch_size_is_fixed
+            )
+        return self._shared
 
     def evaluate(self, weights: Weights = None) -> xr.Dataset:
         """Evaluate the loss at one set of weights.
@@ -144,7 +174,7 @@ class Objective:
         return labelled(scalars, "evaluation", landscape, {weights_name(weights, "model"): point})
 
     def __repr__(self) -> str:
-        size = self._shared.template.layout.size
+        size = self._current().template.layout.size
         return (
             f"Objective({type(self.model).__name__}, {size:,} trainable parameters, "
             f"{self.examples:,} examples, batchnorm={self.batchnorm!r}, device='{self.device}')"

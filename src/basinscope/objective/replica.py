@@ -35,6 +35,7 @@ class RunMode:
     training: frozenset[type] = frozenset()  # Modules of these classes stay in training mode.
     reloads: bool = False  # It keeps state, so it is reset and loaded again before each batch.
     unswitched: frozenset[str] = frozenset()  # These change weights when their mode is switched.
+    resting: frozenset[str] = frozenset()  # These stay in evaluation mode during training.
     ignores_detach: bool = False  # For the curvature of a loss with a stop-gradient in it.
     draws: bool = False  # Its loss depends on random numbers.
     changes_batches: bool = False
@@ -143,6 +144,9 @@ class Replica:
         """Run as a training loop does: with dropout, and with state that changes."""
         self._trains = True
         self.module.train()
+        for name, layer in self.module.named_modules():
+            if name in self.mode.resting:
+                layer.training = False
         try:
             with self._mending():
                 yield

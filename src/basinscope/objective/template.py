@@ -16,6 +16,7 @@ from basinscope.objective.extra_state import ExtraState, extra_states
 from basinscope.objective.packed_weights import PackedWeights, packed_entries
 from basinscope.objective.replica import Replica, RunMode
 from basinscope.objective.task import Task
+from basinscope.objective.trained_parts import TrainedParts
 from basinscope.runtime.torch_internals import plain_name
 from basinscope.weights.conversions import check_adapter_settings
 from basinscope.weights.points import ExpectedTensors, ParameterLayout, Point
@@ -108,6 +109,7 @@ class SharedState:
     """All the calls on one objective read this. Its mappings only cache what any would find."""
 
     template: Template
+    trained: TrainedParts  # When the template was made.
     data: FrozenData
     held_out: FrozenData | None
     sources: DataSources

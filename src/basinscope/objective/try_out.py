@@ -13,7 +13,7 @@ from basinscope.batches.frozen import FrozenData, count
 from basinscope.errors import BasinscopeError, brief
 from basinscope.objective import trials
 from basinscope.objective.batch_weights import examples_are_independent
-from basinscope.objective.batchnorm import norm_layers
+from basinscope.objective.batchnorm import named_norm_layers, norm_layers
 from basinscope.objective.replica import MACHINERY, Replica, RunMode, is_from_torch_nn
 from basinscope.objective.template import Template
 from basinscope.runtime.logs import UNSUPPORTED, attempt, gave_up
@@ -64,7 +64,17 @@ class TryOut:
 
         if held_out is not None:
             held_out = marked(held_out, self._sample_of(held_out, "held_out", replica)[1])
-        return marked(data, can_cut), held_out
+        data = marked(data, can_cut)
+        self._note_resting_norms(replica)
+        return data, held_out
+
+    def _note_resting_norms(self, replica: Replica) -> None:
+        """A model's own `train` may keep batch norm at rest, as in many detection models."""
+        if norms := named_norm_layers(replica.module):
+            with attempt("putting the model in training mode", *UNSUPPORTED), replica.training():
+                mode = self._template.mode
+                resting = {name for name, layer in norms.items() if not layer.training}
+                self._template.mode = replace(mode, resting=mode.resting | resting)
 
     def _replica(self, mode: RunMode) -> Replica:
         replica = self._template.replica(self._seed, mode=mode)

@@ -22,9 +22,6 @@ from torch import _foreach_div_ as divide_each
 from torch import _foreach_lerp_ as lerp_each
 from torch import _foreach_norm as norm_each
 
-# A filter of warnings does not reach those that C++ prints itself.
-from torch._C._functorch import _set_vmap_fallback_warning_enabled as set_vmap_fallback_warning
-
 # The only common base of the batch norms of every dimension, lazy and synchronised ones included.
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
@@ -53,6 +50,8 @@ EXTRA_STATE = "_extra_state"
 SPECTRAL_NORM_ENDINGS = ((".original", ".0._u", ".0._v"), ("_orig", "_u", "_v"))
 # What an LSTM and a GRU run at each step on CUDA, when cuDNN is off.
 FUSED_RECURRENT_CELLS = ("_thnn_fused_lstm_cell", "_thnn_fused_gru_cell")
+# A filter of warnings does not reach those that C++ prints itself.
+set_vmap_fallback_warning = attrgetter("_C._functorch._set_vmap_fallback_warning_enabled")(torch)
 # Autograd's stand-in for zeros has no storage, and raises when asked for its address.
 is_zero_tensor = methodcaller("_is_zerotensor")
 

@@ -48,8 +48,9 @@ class TrialRunner:
         pool, trainer = self._landscape.job.pool, self._trainer
         if pool is None or not trials:
             return ((trial, trainer.trial(*trial)) for trial in trials)
-        self._landscape.replica.load(self._point)
-        model = self._landscape.replica.module, self._landscape.replica.task
+        replica = self._landscape.replica
+        replica.load(self._point)
+        model = replica.module, replica.task, replica.mode.resting
         pool.share("trials", self, (*model, trainer.run, trainer.judging))
         blocks = [block.content for block in trainer.run.examples.data.blocks]
         memory = nested.size_in_bytes([*blocks, *[self._point] * _COPIES])
@@ -66,7 +67,7 @@ class _Waiting(deque[Trial]):
 
 def _on_worker(held: dict[str, Any], trial: Trial) -> TrialEnd:
     if "trials" in held:
-        module, task, run, judging = held.pop("trials")
-        landscape = rebuilt_landscape(module, task, judging[0], run.seed)
+        module, task, resting, run, judging = held.pop("trials")
+        landscape = rebuilt_landscape(module, task, judging[0], run.seed, resting)
         held["trainer"] = trainer_for(landscape, landscape.point(), run, judging)
     return held["trainer"].trial(*trial)

@@ -5,6 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
@@ -18,6 +19,7 @@ from basinscope.curvature.operators import Curvature, Method, hessian
 from basinscope.curvature.population import NOTE
 from basinscope.curvature.preconditioners import Preconditioner
 from basinscope.diagnosis.monitor.budget import TimeBudget
+from basinscope.diagnosis.monitor.distance import DistanceFromStart
 from basinscope.diagnosis.monitor.files import MonitorFiles
 from basinscope.diagnosis.monitor.watch import Watch, loss_tensor
 from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
@@ -156,7 +158,11 @@ class Monitor:
                 "that trains the objective's model."
             )
         examples = _affordable_examples(landscape) if examples is None else examples
-        self.objective = landscape.variant(batchnorm="batch", examples=examples, held_out=False)
+        self._given, self._method = objective, method
+        self._as_trained = partial(
+            Landscape.variant, batchnorm="batch", examples=examples, held_out=False
+        )
+        self.objective = self._as_trained(landscape)
         self.optimizer, self.every, self.steps = optimizer, every, start_step
         self._goal, self._max_products = Goal(tol=1e-2 if tol is None else tol), max_products
         self._files = None if out is None else MonitorFiles(Path(out).expanduser(), checkpoints)
@@ -171,7 +177,7 @@ class Monitor:
             self._resume(earlier, self._files)
         first = next(iter(self.checkpoints), None) if self._records else None
         start = self.objective.point(first)
-        self._start = self.objective.layout.flatten(start).cpu()
+        self._distance = DistanceFromStart(self.objective, start)
         options = {
             "optimizer": rule.name,
             "preconditioner": rule.name if rule.adaptive else None,
@@ -182,13 +188,7 @@ class Monitor:
         self._empty = labelled(
             xr.Dataset(), "monitor", self.objective, weights={"start": start}, options=options
         )
-        self._operator, mismatch = where_gradients_hold(
-            lambda kept: hessian(self.objective, parameters=kept, method=method, distributed=False),
-            self.objective.layout.names,
-        )
-        if mismatch is not None:
-            message = f"The sharpness leaves out {mismatch.modules}. {mismatch}"
-            warnings.warn(message, BasinscopeWarning, stacklevel=2)
+        self._operator = self._new_operator()
         self._writer = _summary_writer(tensorboard)
         self._owns_writer = self._writer is not tensorboard
         self._record(began, first=True)
@@ -288,6 +288,7 @@ class Monitor:
         0.1
         """
         loss = loss_tensor(loss)
+        self._distance.note_unfrozen()
         before, self.steps = self.steps, self.steps + steps
         alarms = self._watch.step(self.steps, steps, loss) if self._watch and steps > 0 else []
         if self.every is None:
@@ -340,6 +341,21 @@ class Monitor:
         if self._watch:
             self._watch.resume(earlier, self.steps)
 
+    def _new_operator(self) -> Curvature:
+        def operator_of(kept: list[str] | None) -> Curvature:
+            return hessian(self.objective, parameters=kept, method=self._method, distributed=False)
+
+        operator, mismatch = where_gradients_hold(operator_of, self.objective.layout.names)
+        if mismatch is not None:
+            message = f"The sharpness leaves out {mismatch.modules}. {mismatch}"
+            warnings.warn(message, BasinscopeWarning, stacklevel=3)
+        return operator
+
+    def _follow_what_is_frozen(self) -> None:
+        if self._operator.objective.is_outdated:
+            self.objective = self._as_trained(landscape_of(self._given))
+            self._operator, self._vector = self._new_operator(), None
+
     def _record(self, began: float, alarms: Sequence[Alarm] = (), *, first: bool = False) -> Record:
         """Problems are errors before training starts, and only warnings once it has."""
         record: Record = {**dict.fromkeys(_VARIABLES, math.nan), "converged": False, "products": 0}
@@ -349,6 +365,7 @@ class Monitor:
             self._files.spare(self.steps)
         started = time.perf_counter()
         try:
+            self._follow_what_is_frozen()
             point = self.objective.point(None)
             self._measure(point, record, first)
             if self._files:
@@ -372,7 +389,7 @@ class Monitor:
     def _measure(self, point: Point, record: Record, first: bool) -> None:
         preconditioner = Preconditioner(self.optimizer, self.objective.model)
         record["learning_rate"] = preconditioner.rule.learning_rate
-        record["distance"] = norm(self.objective.layout.flatten(point).cpu() - self._start)
+        record["distance"] = self._distance(point, self.objective.layout.names)
         operator = self._operator
         operator.move_to(point)
         if preconditioner.is_known and preconditioner.ready:

@@ -144,7 +144,7 @@ class Assignment:
             module, task = held.pop("model")
             held["objective"] = rebuilt_landscape(module, task, splits[0].cut()[0], self.seed)
         landscape = held["objective"].with_data(*splits).variant(batchnorm=self.batchnorm)
-        landscape.resting = self.resting
+        landscape.frozen_norms = self.resting
         landscape.use_mode(self.mode)
         landscape.choices.made.update(self.choices)
         for split, (_, batch_weights) in zip((landscape.data, landscape.held_out), self.splits):  # noqa: B905
