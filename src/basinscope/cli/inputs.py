@@ -104,7 +104,8 @@ def _digest(file: Path) -> str:
 def opened_files() -> Iterator[list[Path]]:
     """The files that Python opens during the block, as SPEC's own code may."""
     _listen()
-    _watchers.append(opened := [])
+    opened: list[Path] = []
+    _watchers.append(opened)
     try:
         yield opened
     finally:

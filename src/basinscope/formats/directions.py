@@ -109,12 +109,6 @@ def write_directions(
         file.update(arrays)
 
 
-def holds_directions(path: Path) -> bool:
-    with suppress(BasinscopeError), reading(path) as file:
-        return _GROUPS[0] in file
-    return False
-
-
 def _is_own(path: Path, arrays: Mapping[str, np.ndarray]) -> bool:
     """Marked as ours, or else the same directions, so that nothing is lost."""
     if maker_of(path) == DIRECTIONS:

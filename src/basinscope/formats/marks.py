@@ -81,6 +81,13 @@ def result_attributes(path: Path) -> dict[str, Any]:
     return {}
 
 
+def holds_directions(path: Path) -> bool:
+    """Ours, or those of tomgoldstein/loss-landscape."""
+    with suppress(BasinscopeError), reading(path) as file:
+        return "xdirection" in file
+    return False
+
+
 def json_object(path: Path) -> dict[str, Any]:
     """The object in a JSON file; empty if it holds none."""
     with suppress(OSError, ValueError):

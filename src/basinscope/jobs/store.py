@@ -29,8 +29,10 @@ def write(value: Any, file: Path) -> None:
     """Store a result or tensors, whole or not at all, in the format that the suffix names."""
     if file.suffix == ".nc":
         save(value, file, overwrite=True)
+    elif file.suffix == ".safetensors":
+        save_weights(value, file)
     else:
-        {".pt": save_tensors, ".safetensors": save_weights}[file.suffix](value, file)
+        save_tensors(value, file)
 
 
 def recall(file: Path) -> Any:

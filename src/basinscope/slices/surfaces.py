@@ -15,7 +15,8 @@ from basinscope.curvature.extremes import EigenvalueMap, eigenpairs, eigenvalue_
 from basinscope.curvature.operators import hessian
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.formats.atomic import PathLike, real_path
-from basinscope.formats.directions import holds_directions, read_directions, write_directions
+from basinscope.formats.directions import read_directions, write_directions
+from basinscope.formats.marks import holds_directions
 from basinscope.formats.ownership import require_replaceable
 from basinscope.jobs.job import RunOptions, run_job
 from basinscope.linalg.lanczos import Goal
