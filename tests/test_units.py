@@ -223,3 +223,9 @@ def test_the_guard_sees_a_hidden_gradient_and_a_hidden_state(unit):
 
     with pytest.raises(bs.BasinscopeError, match="no fixed function of its weights"):
         bs.Objective(trained(0), None, (X, Y), forward=drifting)
+
+
+def test_a_small_loss_keeps_its_barrier():
+    path = bs.line(objective(SMALL), None, trained(1), points=5)
+    assert path.barrier > 3 * path.anchor_loss.max()
+    assert findings_of([path])[0].headline.startswith("A barrier separates")
