@@ -8,7 +8,7 @@ import copy
 import inspect
 import json
 import math
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -229,3 +229,14 @@ def test_a_small_loss_keeps_its_barrier():
     path = bs.line(objective(SMALL), None, trained(1), points=5)
     assert path.barrier > 3 * path.anchor_loss.max()
     assert findings_of([path])[0].headline.startswith("A barrier separates")
+
+
+def test_a_stored_result_is_not_taken_for_that_of_another_small_loss(tmp_path):
+    bs.line(objective(SMALL), None, trained(1), points=3, out=tmp_path / "line.nc")
+    with pytest.raises(bs.BasinscopeError, match="the model or the loss differs"):
+        bs.line(objective(2 * SMALL), None, trained(1), points=3, out=tmp_path / "line.nc")
+
+
+def test_a_profile_that_was_stored_with_a_rise_of_a_tenth_is_taken_up(tmp_path):
+    call = partial(bs.profile, objective(1), None, trained(1), points=3, out=tmp_path / "basin.nc")
+    assert call(rise=0.1).width == call().width

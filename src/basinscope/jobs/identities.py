@@ -12,11 +12,15 @@ from basinscope.formats.ownership import OTHER_OUTPUT
 from basinscope.formats.summaries import to_json
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import named_scalars
+from basinscope.objective.threshold import default_threshold
 from basinscope.weights.points import Point
 
 # What JSON cannot show of the model and the loss, their values on a few examples do.
 _PROBE_EXAMPLES = 16
 _PROBE_TOLERANCE = 1e-4  # Above the rounding of another device.
+_ROUNDING = 5e-5  # Of a threshold, since a loss near zero keeps few of its digits.
+# Stored jobs have these where the call now chooses for itself.
+_FORMER_DEFAULTS = {"rise": 0.1}
 
 
 def identity_of(
@@ -26,7 +30,8 @@ def identity_of(
     options: Mapping[str, Any],
 ) -> dict[str, Any]:
     point = next(iter(weights.values()))
-    probe = named_scalars(landscape.variant(examples=_PROBE_EXAMPLES).measure(point))
+    few = landscape.variant(examples=_PROBE_EXAMPLES)
+    probe = named_scalars(few.measure(point))
     cut_matters = landscape.batchnorm == "batch" and landscape.has_batchnorm
     identity = {
         "kind": kind,
@@ -43,6 +48,7 @@ def identity_of(
             **options,
         },
         "probe": {name: probe[name] for name in ("loss", *landscape.task.metrics)},
+        "rounding": _ROUNDING * default_threshold(few, point, probe["loss"]),
     }
     return dict(json.loads(to_json(identity)))
 
@@ -63,18 +69,20 @@ def _differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[st
     ]
     if stored.get("trainable", given["trainable"]) != given["trainable"]:  # Older jobs lack it.
         found.append("other parameters are frozen")
-    found += [
-        f"{key} was {stored['settings'].get(key)!r} and is now {given['settings'].get(key)!r}"
-        for key in stored["settings"] | given["settings"]
-        if stored["settings"].get(key) != given["settings"].get(key)
-    ]
-    return found or _probe_differences(stored["probe"], given["probe"])
+    for key in stored["settings"] | given["settings"]:
+        was, wanted = stored["settings"].get(key), given["settings"].get(key)
+        if was != wanted and not (wanted is None and was == _FORMER_DEFAULTS.get(key)):
+            found.append(f"{key} was {was!r} and is now {wanted!r}")
+    return found or _probe_differences(stored["probe"], given["probe"], given["rounding"] or 0)
 
 
-def _probe_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+def _probe_differences(
+    stored: Mapping[str, Any], given: Mapping[str, Any], rounding: float
+) -> list[str]:
     for name in given:
         then, now = (math.inf if each[name] is None else each[name] for each in (stored, given))
-        if not math.isclose(then, now, rel_tol=_PROBE_TOLERANCE, abs_tol=1e-6):
+        slack = rounding if name == "loss" else 1e-6
+        if not math.isclose(then, now, rel_tol=_PROBE_TOLERANCE, abs_tol=slack):
             what = "the model or the loss" if name == "loss" else f"the metric {name!r}"
             return [f"{what} differs (a sample gave {then:.6g}, now {now:.6g})"]
     return []
