@@ -13,8 +13,8 @@ import basinscope as bs
 from basinscope.basins.passes import batches_of, traced
 from basinscope.basins.symmetry.permutations import permute, shuffled
 from basinscope.basins.symmetry.symmetries import derive
-from basinscope.integrations.hub.models import hub_weights
 from basinscope.integrations.hub.objectives import hub_objective
+from basinscope.integrations.hub_models import hub_weights
 from basinscope.objective.landscape import landscape_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

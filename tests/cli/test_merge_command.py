@@ -8,7 +8,6 @@ import pytest
 import torch
 import yaml
 
-import basinscope as bs
 from basinscope.basins.merging import search
 from basinscope.basins.merging.adapters import sharing_factors
 from basinscope.formats.recipes import Derived, Input, Recipe, Term, mergekit_configuration
@@ -145,10 +144,10 @@ def test_the_mean_of_adapters_is_the_best_of_its_rank():
     torch.testing.assert_close(up @ down, left[:, :2] * values[:2] @ right[:2])
 
 
-def test_an_adapter_that_is_no_plain_product_is_refused():
-    adapters(use_dora=True)
-    with pytest.raises(bs.BasinscopeError, match="not plain LoRA"):
-        bs.best_merge(hub_objective("adapters/a", "book.txt", window=4), "adapters")
+def test_dora_adapters_are_merged_as_their_weights(always_merge):
+    mean = adapters(use_dora=True)
+    summary_of(f"merge {HUB} adapters --best --out best")
+    torch.testing.assert_close(dict(loaded("best").state_dict()), mean)
 
 
 def test_what_mergekit_can_express():

@@ -9,8 +9,8 @@ import torch
 
 import basinscope as bs
 from basinscope.integrations.hub.examples import Prose, causal_examples, masked_examples
-from basinscope.integrations.hub.models import hub_weights
 from basinscope.integrations.hub.objectives import hub_objective
+from basinscope.integrations.hub_models import hub_weights
 from basinscope.objective.landscape import landscape_of
 from basinscope.training.loop import initialise
 
@@ -189,8 +189,6 @@ def test_lora_varies_only_the_adapter(tmp_path, llama, story):
     assert bool(bs.eigenvalues(objective).converged)
     again = hub_weights(tmp_path / "adapter", like=objective.model)
     assert causal_loss(tuned, 7) == loss_of(objective, again)
-    with pytest.raises(bs.BasinscopeError, match="base model as the SPEC"):
-        hub_weights(llama, like=objective.model)
 
     base = hub_objective(llama, story, window=7)
     assert causal_loss(tuned, 7) != loss_of(base)
@@ -215,12 +213,6 @@ def test_another_models_weights_in_half_precision(tmp_path, llama, story):
     rounded = build("LlamaForCausalLM")
     rounded.load_state_dict(other.state_dict())
     assert causal_loss(rounded, 7) == loss_of(objective, weights)
-
-
-def test_weights_that_were_trained_under_other_settings_warn(tmp_path):
-    folder = save(build("LlamaForCausalLM", hidden_act="relu"), tmp_path)
-    with pytest.warns(bs.BasinscopeWarning, match="hidden_act=relu"):
-        hub_weights(folder, like=build("LlamaForCausalLM"))
 
 
 def test_options_choose_the_text_and_the_weights(llama, story):

@@ -63,12 +63,11 @@ def test_an_adapters_folder_fits_a_peft_model(kind, tmp_path):
     assert_loss_of(tuned, model, tmp_path)
 
 
-def test_an_adapter_at_another_scale_or_without_a_peft_model(tmp_path):
-    peft.get_peft_model(build(), lora(lora_alpha=32)).save_pretrained(tmp_path)
-    with pytest.warns(bs.BasinscopeWarning, match="lora_alpha=32"):
-        bs.Objective(peft.get_peft_model(build(), lora()), None, [BATCH]).evaluate(tmp_path)
-    with pytest.raises(bs.BasinscopeError, match="is an adapter, and the model has none"):
-        bs.Objective(build(), None, [BATCH]).evaluate(tmp_path)
+def test_an_adapters_state_dict_keeps_its_scale_and_is_plain_data(tmp_path):
+    tuned = trained(peft.get_peft_model(build(), lora(lora_alpha=32)))
+    tuned.save_pretrained(tmp_path)
+    for model in (build(), peft.get_peft_model(build(), lora())):
+        assert_loss_of(tuned, model, bs.load_weights(tmp_path))
     torch.save(bs.load_weights(tmp_path), tmp_path / "again.pt")
     assert len(torch.load(tmp_path / "again.pt", weights_only=True)) == 4
 

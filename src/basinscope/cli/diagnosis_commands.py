@@ -53,7 +53,8 @@ def inspect(
         out, "inspect", overwrite, inputs_of(source, checkpoint, optimizer)
     )
     specs.require_files([checkpoint])
-    objective = specs.load_objective(source, adjust=False).variant(batchnorm=source.batchnorm)
+    objective = specs.load_objective(source, checkpoint, adjust=False)
+    objective = objective.variant(batchnorm=source.batchnorm)
     objective.seconds_spent = time.spent()
     tree = bs.inspect(
         objective,
@@ -91,7 +92,7 @@ def compare(
     time = options.TimeBudget(budget)
     folder = outputs.report_folder(out, "compare", overwrite, inputs_of(source, *checkpoints))
     specs.require_files(checkpoints)
-    objective = specs.load_objective(source, adjust=False)
+    objective = specs.load_objective(source, *checkpoints, adjust=False)
     objective.seconds_spent = time.spent()
     tree = bs.compare(
         objective,

@@ -87,7 +87,7 @@ def merge(
         output = MergeFile(out, maker, inputs, overwrite, searches=best, replayed=recipe)
     output.check()
     with opened_files() as opened:
-        objective, model = _load(source, several=best, data=recipe is None)
+        objective, model = _load(source, [*names, base], several=best, data=recipe is None)
     if origin := getattr(getattr(model, "config", None), "name_or_path", None):
         opened += inputs_of(source, f"{specs.HUB}{origin}")
     output.inputs += opened
@@ -139,25 +139,26 @@ def _maker(source: Source, files: list[Any], settings: list[Any]) -> str:
     return f"{MERGE} {hashlib.sha256(ascii(described).encode()).hexdigest()[:16]}"
 
 
-def _load(source: Source, *, several: bool, data: bool) -> tuple[Any, "nn.Module"]:
+def _load(
+    source: Source, names: list[str | None], *, several: bool, data: bool
+) -> tuple[Any, "nn.Module"]:
     """SPEC's objective, or with `several` a dict of them by task, and its model."""
     if not data:
-        return None, specs.load_model(source)
+        return None, specs.load_model(source, *names)
     if not several:
-        objective = specs.load_objective(source)
+        objective = specs.load_objective(source, *names)
         return objective, objective.model
-    tasks = specs.load_tasks(source)
+    tasks = specs.load_tasks(source, *names)
     return tasks, next(iter(tasks.values())).model
 
 
 def _weights(name: str, source: Source, model: "nn.Module") -> "Weights":
-    """A hub model, or an adapter for a model without one, is loaded when its turn comes."""
-    is_adapter = (Path(name) / "adapter_config.json").is_file()
-    if not name.startswith(specs.HUB) and not (is_adapter and not hasattr(model, "peft_config")):
+    """A hub model is loaded when its turn comes."""
+    if not name.startswith(specs.HUB):
         return specs.checkpoint_path(name, source.key)
     from basinscope.basins.merging.reading import DeferredWeights
-    from basinscope.integrations.hub.models import hub_weights
     from basinscope.integrations.hub.saving import origin_of
+    from basinscope.integrations.hub_models import hub_weights
 
     name = name.removeprefix(specs.HUB)
     weights = DeferredWeights(name, partial(hub_weights, name, like=model), *origin_of(name))

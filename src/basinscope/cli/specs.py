@@ -27,23 +27,26 @@ HUB = "hf:"
 def load_objective_and_weights(source: Source, *checkpoints: str | None) -> list[Any]:
     """The objective of SPEC, followed by the weights of each checkpoint."""
     require_files(checkpoints)
-    objective = load_objective(source)
+    objective = load_objective(source, *checkpoints)
     return [objective, *(load_checkpoint(name, source, objective) for name in checkpoints)]
 
 
-def load_objective(source: Source, *, adjust: bool = True) -> "Landscape":
-    """The objective of SPEC; with --examples and --batchnorm applied if `adjust`."""
-    return _landscape(_load_spec(source), source, adjust=adjust)
+def load_objective(source: Source, *checkpoints: str | None, adjust: bool = True) -> "Landscape":
+    """The objective of SPEC; with --examples and --batchnorm applied if `adjust`.
+
+    A hub model gets room for `checkpoints`, which may have added tokens or untied its head.
+    """
+    return _landscape(_load_spec(source, checkpoints), source, adjust=adjust)
 
 
-def load_tasks(source: Source) -> dict[str, "Landscape"]:
+def load_tasks(source: Source, *checkpoints: str | None) -> dict[str, "Landscape"]:
     """The objective of SPEC, which may also return a dict with one for each task."""
-    found = _load_spec(source)
+    found = _load_spec(source, checkpoints)
     tasks = found if isinstance(found, dict) and found else {"task": found}
     return {name: _landscape(each, source, adjust=True) for name, each in tasks.items()}
 
 
-def load_model(source: Source) -> "nn.Module":
+def load_model(source: Source, *checkpoints: str | None) -> "nn.Module":
     """The model of SPEC, which needs no data, and may return the model alone."""
     from torch import nn
 
@@ -51,16 +54,24 @@ def load_model(source: Source) -> "nn.Module":
         from basinscope.integrations.hub import models
 
         task = keywords(source.arg or (), "--arg").get("task", "auto")
-        return models.load_model(source.spec.removeprefix(HUB), task)
+        return models.load_model(source.spec.removeprefix(HUB), task, _pretrained(checkpoints))
     found = _load_spec(source)
     found = next(iter(found.values())) if isinstance(found, dict) and found else found
     return found if isinstance(found, nn.Module) else _landscape(found, source, adjust=False).model
 
 
-def _load_spec(source: Source) -> Any:
+def _pretrained(checkpoints: Sequence[str | None]) -> list[str]:
+    """Those that are on the hub or in a folder."""
+    places = (
+        name if name.startswith(HUB) else Path(name).expanduser() for name in checkpoints if name
+    )
+    return [str(p).removeprefix(HUB) for p in places if isinstance(p, str) or p.is_dir()]
+
+
+def _load_spec(source: Source, checkpoints: Sequence[str | None] = ()) -> Any:
     arguments = keywords(source.arg or (), "--arg")
     if source.spec.startswith(HUB):
-        return _from_hub(source, arguments)
+        return _from_hub(source, {"checkpoints": _pretrained(checkpoints), **arguments})
     if source.text is not None:
         raise BasinscopeError("--text goes with hf:MODEL. Give a function its data with --arg.")
     return call_function(source.spec, arguments, flag="--arg")
@@ -89,7 +100,7 @@ def load_checkpoint(name: str | None, source: Source, objective: "Objective") ->
     if name is None:
         return None
     if name.startswith(HUB):
-        from basinscope.integrations.hub.models import hub_weights
+        from basinscope.integrations.hub_models import hub_weights
 
         model = name.removeprefix(HUB)
         return NamedWeights(hub_weights(model, like=objective.model), model)

@@ -97,7 +97,7 @@ def compare(
     >>> tree.attrs["verdict"]
     'same basin'
     """
-    landscape = landscape_of(objective)
+    landscape = landscape_of(objective, *checkpoints)
     if len(checkpoints) < 2:
         raise BasinscopeError(
             f"compare needs at least 2 checkpoints and got {len(checkpoints)}. Pass each as an "

@@ -100,7 +100,7 @@ def inspect(
     >>> worst["where"]
     ['1']
     """
-    landscape = landscape_of(objective)
+    landscape = landscape_of(objective, weights)
     plan = Plan(landscape, budget, examples)
     given = {"threshold": threshold, "saddle_ratio": saddle_ratio, "flat_ratio": flat_ratio}
     limits = {k: positive_number(k, value) for k, value in given.items() if value is not None}

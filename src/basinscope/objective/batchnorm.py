@@ -130,3 +130,17 @@ def _fold_in(layer: Any, means: dict[str, Tensor], share: float) -> None:
         batch = getattr(layer, name) / part
         means[name] = means.get(name, batch).lerp(batch, share)
         getattr(layer, name).copy_(means[name])
+
+
+def require_statistics(
+    layers: frozenset[str], given: Mapping[str, Tensor], own: Mapping[str, Tensor], label: str
+) -> None:
+    """The model's `own` statistics cannot stand in for those of a layer that was trained on."""
+    for layer in sorted(layers):
+        mean, weight = (tensor_name(layer, name) for name in ("running_mean", "weight"))
+        is_trained = weight in given and not given[weight].equal(own[weight])
+        if is_trained and mean in own and mean not in given:
+            raise BasinscopeError(
+                f"{label} has its own {weight} but no {mean}, and the model's statistics belong to "
+                'other weights. Save model.state_dict(), or use batchnorm="recompute".'
+            )

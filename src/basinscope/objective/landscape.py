@@ -17,7 +17,8 @@ from basinscope.batches.frozen import FrozenData
 from basinscope.batches.objects import all_tensors
 from basinscope.errors import BasinscopeError
 from basinscope.objective import tuning
-from basinscope.objective.batchnorm import MODES, same_statistics, tensor_name
+from basinscope.objective.batchnorm import MODES, require_statistics, same_statistics, tensor_name
+from basinscope.objective.copies import unwrapped
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.evaluator import Evaluator
 from basinscope.objective.gradient_check import Context, differentiable_mode
@@ -32,19 +33,26 @@ from basinscope.objective.trials import sketch
 from basinscope.objective.tuning import TuningChoices
 from basinscope.runtime.checks import one_of, whole_number
 from basinscope.runtime.logs import UNSUPPORTED, attempt
-from basinscope.weights.checkpoints import load_weights
 from basinscope.weights.points import Point, Weights, is_finite, weights_name
+from basinscope.weights.pretrained.reading import module_for, read_for
 
 HELD_OUT = "held_out_"
 
 
-def landscape_of(objective: Objective) -> "Landscape":
-    """Every public measurement starts here. One that another calls shares its landscape."""
+def landscape_of(objective: Objective, *checkpoints: Weights) -> "Landscape":
+    """Every public measurement starts here. One that another calls shares its landscape.
+
+    Its copy of the model has room for `checkpoints` that added tokens or untied the head.
+    """
     if not isinstance(objective, Objective):
         raise BasinscopeError(
             f"objective is a {type(objective).__name__}. Build one: Objective(model, loss, data)."
         )
-    return objective if isinstance(objective, Landscape) else Landscape(objective)
+    return (
+        objective
+        if isinstance(objective, Landscape)
+        else Landscape(objective._holding(checkpoints))
+    )
 
 
 class Landscape(Objective):
@@ -168,14 +176,17 @@ class Landscape(Objective):
     def point(self, weights: Weights = None) -> Point:
         """`weights` checked against the model. None means the model's weights as they are now."""
         template = self._template
-        if weights is None or isinstance(weights, nn.Module):
+        model = unwrapped(self.model)
+        if isinstance(weights, nn.Module) and (state := module_for(model, unwrapped(weights))):
+            given = {name: t.clone() for name, t in template.fit(state, "The module").items()}
+        elif weights is None or isinstance(weights, nn.Module):
             live = template.read(self.model if weights is None else weights, "The module")
             # Training goes on changing the others. A frozen base may be most of the memory.
             frozen = template.frozen
             given = {name: t if name in frozen else t.clone() for name, t in live.items()}
         elif isinstance(weights, str | os.PathLike | Mapping):
-            state = weights if isinstance(weights, Mapping) else load_weights(weights)
-            given = template.fit(state, weights_name(weights, "The state dict"))
+            label = weights_name(weights, "The state dict")
+            given = read_for(model, weights, label, lambda state: template.fit(state, label))
         else:
             raise BasinscopeError(
                 f"Weights must be None, a state dict, a module or a path, not a "
@@ -183,7 +194,10 @@ class Landscape(Objective):
             )
         if len(given) < len(self.expected.tensors):  # Frozen tensors need not be saved.
             self.unsaved |= self.expected.tensors.keys() - given.keys()
-            given = template.read(self.model, "The model") | given
+            own = template.read(self.model, "The model")
+            if self.batchnorm == "keep":
+                require_statistics(template.norm_layers, given, own, weights_name(weights, "It"))
+            given = own | given
         return {name: given[name] for name in self.expected.tensors}
 
     def state_dict(self, point: Point) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A model, a loss and some data as one fixed function of the weights."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from basinscope.batches.frozen import FrozenData
 from basinscope.errors import BasinscopeError
 from basinscope.objective import guard
 from basinscope.objective.batchnorm import MODES
-from basinscope.objective.copies import hollow_copy, working_dtype
+from basinscope.objective.copies import hollow_copy, unwrapped, working_dtype
 from basinscope.objective.measurement import named_scalars
 from basinscope.objective.provenance import labelled
 from basinscope.objective.task import Forward, Scorer, Task
@@ -25,6 +26,7 @@ from basinscope.objective.try_out import TryOut
 from basinscope.runtime.checks import one_of, whole_number
 from basinscope.runtime.devices import choose_device, reuse_freed_memory
 from basinscope.weights.points import Weights, weights_name
+from basinscope.weights.pretrained.widening import widened
 
 _RESERVED = {"loss", "loss_se", "loss_low", "loss_high", "distance", "anchor", "evaluated"}
 _RESERVED |= {"alpha", "beta", "x", "y", "t"}
@@ -142,6 +144,17 @@ class Objective:
             )
         return self._shared
 
+    def _holding(self, checkpoints: Sequence[Weights]) -> "Objective":
+        """The same loss and data, on a copy of the model if `checkpoints` need more room."""
+        if (model := widened(unwrapped(self.model), checkpoints)) is None:
+            return self
+        other, old = copy.copy(self), self._current()
+        other.model = model
+        other._shared = other._examined(
+            trained_parts(model), old.data, old.held_out, old.sources, old.batch_size_is_fixed
+        )
+        return other
+
     def evaluate(self, weights: Weights = None) -> xr.Dataset:
         """Evaluate the loss at one set of weights.
 
@@ -164,7 +177,7 @@ class Objective:
         """
         from basinscope.objective.landscape import landscape_of  # It derives from this class.
 
-        landscape = landscape_of(self)
+        landscape = landscape_of(self, weights)
         point = landscape.point(weights)
         landscape.check(point)
         found = landscape.measure(point)

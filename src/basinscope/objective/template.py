@@ -18,7 +18,6 @@ from basinscope.objective.replica import Replica, RunMode
 from basinscope.objective.task import Task
 from basinscope.objective.trained_parts import TrainedParts
 from basinscope.runtime.torch_internals import plain_name
-from basinscope.weights.conversions import check_adapter_settings
 from basinscope.weights.points import ExpectedTensors, ParameterLayout, Point
 
 _LARGE_BASE = 10**7  # Frozen weights, beyond which a point shares them with the model.
@@ -60,7 +59,6 @@ class Template:
 
     def fit(self, state: Mapping[str, Any], label: str) -> Point:
         """A state dict under the model's names. It may lack those of frozen tensors."""
-        check_adapter_settings(state, self.source.module, label)
         state = self._packed.without(state, label)
         return self.expected.fit(self.extra.flattened(state, label), label)
 

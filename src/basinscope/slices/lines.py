@@ -77,7 +77,7 @@ def line(
     >>> bool(path.barrier < 0.1)  # These two runs started from the same weights.
     True
     """
-    landscape = landscape_of(objective)
+    landscape = landscape_of(objective, start, end)
     alpha = grids.axis(span, points, including=(0, 1))
     check_tolerance(tolerance)
     anchors = anchors_of(landscape, (start, end), ("start", "end"))

@@ -73,7 +73,7 @@ def plane(
     >>> result.anchor_loss.idxmax().item()  # The initial weights are the worst.
     'a'
     """
-    landscape = landscape_of(objective)
+    landscape = landscape_of(objective, a, b, c)
     across, up = grids.counts(points)
     anchors = anchors_of(landscape, (a, b, c), "abc")
     origin, second, third = anchors.values()

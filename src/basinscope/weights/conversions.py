@@ -1,25 +1,27 @@
 """Undoing what `peft` and `transformers` do to a model's tensors when they save it.
 
-No list of names is kept here. Each library is asked how it would save this very model, and its
+Each library is asked how it would save this very model, and its
 answer is read backwards.
 """
 
 import json
-import warnings
+import re
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
+from basinscope.errors import BasinscopeError, brief
 from basinscope.runtime.logs import UNSUPPORTED, attempt
+from basinscope.weights.pretrained.loading import PEFT_PREFIX
+from basinscope.weights.pretrained.parts import active_adapters, adapter_owner, pretrained_in
 
-# They scale what an adapter adds, and change no tensor's shape.
-ADAPTER_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora")
-_PEFT_PREFIX = "base_model.model."
+_STALE = re.compile(
+    r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|(attn|attention)\.bias)$"
+)
 
 
 def with_adapter_settings(state: dict[str, Any], file: Path) -> dict[str, Any]:
@@ -30,69 +32,49 @@ def with_adapter_settings(state: dict[str, Any], file: Path) -> dict[str, Any]:
     # An attribute of an OrderedDict, like PyTorch's own `_metadata`: any program can load it.
     adapter: Any = OrderedDict(state)
     try:
-        saved = json.loads(config.read_bytes())
-        adapter.adapter_settings = {key: saved[key] for key in ADAPTER_SETTINGS if key in saved}
+        adapter.adapter_settings = dict(json.loads(config.read_bytes()))
     except (ValueError, TypeError, OSError) as error:
         raise BasinscopeError(f"{config} is damaged ({brief(error)}). Copy it again.") from error
     return adapter
 
 
-def check_adapter_settings(state: Mapping[str, Any], model: nn.Module, label: str) -> None:
-    """Warn if `state` is an adapter that was trained at another scale than the model's."""
-    if (theirs := getattr(state, "adapter_settings", None)) is None:
-        return
-    _, owner = _outermost(model, "peft_config")
-    if owner is None:
-        raise BasinscopeError(
-            f"{label} is an adapter, and the model has none. Build the objective on "
-            "peft.get_peft_model(model, config), or merge the adapter into its base."
-        )
-    for key, value in theirs.items():
-        if value != (ours := getattr(owner.peft_config[_active_adapter(owner)], key, value)):
-            warnings.warn(
-                f"{label} has {key}={value}, but its weights will run in a model with "
-                f"{key}={ours}, so its loss is not the one it has on its own.",
-                BasinscopeWarning,
-                stacklevel=2,
-            )
-
-
 def unconverted(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """What `save_pretrained` wrote, as `model` has it. Unknown names stay as they are."""
-    for attribute, undo in (("peft_config", _undo_peft), ("save_pretrained", _undo_transformers)):
-        prefix, owner = _outermost(model, attribute)
+    for find, undo in ((adapter_owner, _undo_peft), (pretrained_in, _undo_transformers)):
+        prefix, owner = find(model)
         if owner is not None:
             with attempt("reading the names as save_pretrained's", ImportError, *UNSUPPORTED):
                 return {prefix + name: value for name, value in undo(state, owner).items()}
     return dict(state)
 
 
-def _outermost(model: nn.Module, attribute: str) -> tuple[str, Any]:
-    owners = (
-        (name, module) for name, module in model.named_modules() if hasattr(module, attribute)
-    )
-    name, owner = next(owners, ("", None))
-    return name and f"{name}.", owner
-
-
-def _active_adapter(model: Any) -> str:
-    active = getattr(model, "active_adapters", None) or list(model.peft_config)
-    return (active() if callable(active) else active)[0]
+def without_stale_buffers(
+    state: Mapping[str, Tensor], model: nn.Module, stored: Collection[str]
+) -> dict[str, Tensor]:
+    """Without the constants that older versions of `transformers` saved, and `model` does not."""
+    if pretrained_in(model)[1] is None:
+        return dict(state)
+    kept = {name.rpartition(".")[2] for name in stored if _STALE.search(name)}
+    return {
+        name: tensor
+        for name, tensor in state.items()
+        if not _STALE.search(name) or name.rpartition(".")[2] in kept
+    }
 
 
 def _undo_peft(state: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:
     """`peft` leaves the adapter's name out, and saves the tensors themselves."""
     from peft import get_peft_model_state_dict
 
-    adapter, own = _active_adapter(model), model.state_dict(keep_vars=True)
+    adapter, own = next(iter(active_adapters(model))), model.state_dict(keep_vars=True)
     names = {id(tensor): name for name, tensor in own.items()}
     saved = get_peft_model_state_dict(model, own, adapter, save_embedding_layers=False)
-    renamed = {name.removeprefix(_PEFT_PREFIX): name for name in own}
+    renamed = {name.removeprefix(PEFT_PREFIX): name for name in own}
     renamed |= {
-        k.removeprefix(_PEFT_PREFIX): names[id(v)] for k, v in saved.items() if id(v) in names
+        k.removeprefix(PEFT_PREFIX): names[id(v)] for k, v in saved.items() if id(v) in names
     }
     renamed["prompt_embeddings"] = f"prompt_encoder.{adapter}.embedding.weight"  # Saved as a copy.
-    return {renamed.get(k.removeprefix(_PEFT_PREFIX), k): v for k, v in state.items()}
+    return {renamed.get(k.removeprefix(PEFT_PREFIX), k): v for k, v in state.items()}
 
 
 def _undo_transformers(state: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.runtime.torch_internals import plain_name
-from basinscope.weights.conversions import unconverted
+from basinscope.weights.conversions import unconverted, without_stale_buffers
 
 Weights: TypeAlias = Mapping[str, Any] | nn.Module | str | os.PathLike[str] | None
 # Every distinct parameter and stored buffer, under its first name. Never changed in place.
@@ -113,9 +113,10 @@ class ExpectedTensors:
                 value = _in_layout(value.detach(), slot).to(slot.dtype).to(slot.device)
                 twin = point.setdefault(self.first_name[name], value)
                 if twin is not value and not equal(twin.nan_to_num(), value.nan_to_num()):
-                    first = self.first_name[name]
-                    problems.append(
-                        f"{name} and {first} are tied in the model and differ in the file"
+                    raise BasinscopeError(
+                        f"{label} does not fit the model: {name} and {self.first_name[name]} are "
+                        "tied in the model and differ in the file.\nGive each a parameter of its "
+                        "own in the model, as hub_objective(..., checkpoints=[...]) does."
                     )
         seen = {self.first_name.get(name) for name in given}
         absent = [name for name in self.tensors if name not in seen and not partial]
@@ -146,6 +147,7 @@ class ExpectedTensors:
             return sum(v is not None and v.shape == reading[k].shape for k, v in slots.items())
 
         tensors = {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
+        tensors = without_stale_buffers(tensors, self.model, self.first_name)
         plain = self._reprefixed(tensors, label)
         if 0 < len(plain) == fitting(plain):
             return plain

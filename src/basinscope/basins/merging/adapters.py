@@ -1,45 +1,40 @@
-"""LoRA adapters of `peft` merged as their products: the mean of BA is not mean(B)·mean(A)."""
-
-from collections.abc import Iterator
+"""Adapters of `peft` merged as their changes to the weights: mean(BA) is not mean(B)·mean(A)."""
 
 import torch
 from torch import nn
 
 from basinscope.errors import BasinscopeError
 from basinscope.objective.copies import unwrapped
+from basinscope.runtime.logs import attempt
 from basinscope.weights.points import Point
-
-_FACTORS = {".lora_A.": ".lora_B.", ".lora_embedding_A.": ".lora_embedding_B."}
-
-
-def factor_names(point: Point) -> Iterator[tuple[str, str]]:
-    """The names of A and B in each adapted layer."""
-    for name in point:
-        for down, up in _FACTORS.items():
-            if down in name and name.replace(down, up) in point:
-                yield name, name.replace(down, up)
+from basinscope.weights.pretrained.adapters import (
+    NotFoldableError,
+    factor_names,
+    unloaded,
+    with_empty_adapter,
+)
+from basinscope.weights.pretrained.parts import differ, has_adapter, network_in, tied_names, twin
 
 
 def folded(point: Point, model: nn.Module) -> Point:
-    """The same function with each product added to the weight that it adapts, and B zero."""
-    point, model = dict(point), unwrapped(model)
-    for down, up in list(factor_names(point)):
-        path, _, rest = down.rpartition(".lora_")
-        layer, adapter = model.get_submodule(path), rest.split(".")[1]
-        if adapter not in getattr(layer, "active_adapters", ()):
-            continue
-        weight, scale = f"{path}.base_layer.weight", layer.scaling[adapter]  # type: ignore[index]
-        product = point[up].flatten(1) @ point[down].flatten(1)
-        if layer.fan_in_fan_out or rest.startswith("embedding"):
-            product = product.T
-        is_plain = not getattr(layer, "lora_variant", {}).get(adapter)
-        if not is_plain or weight not in point or product.numel() != point[weight].numel():
+    """The same function with the adapter's change in the base's weights, and the adapter empty.
+
+    An adapter that changes no weights, such as a prompt, stays as it is.
+    """
+    model = unwrapped(model)
+    if not has_adapter(model):
+        return point
+    with attempt("merging adapters as their changes to the weights", NotFoldableError):
+        adapted, prefix = twin(model, point), network_in(model)[0]
+        found = with_empty_adapter(unloaded(adapted), adapted, "The merge")
+        state = {prefix + name: tensor for name, tensor in found.items()}
+        if names := next((names for names in tied_names(model) if differ(state, names)), None):
             raise BasinscopeError(
-                f"The adapter of {path} is not plain LoRA on a weight of its own, so its product "
-                "cannot be added to that. Call merge_and_unload() on each model, and merge those."
+                f"{names[0]} and {names[1]} are tied, and the adapters change only one of them, "
+                "so the model cannot hold their merge. Give each a parameter of its own, as "
+                "hub_objective(..., checkpoints=[...]) does, or use merge, which keeps an adapter."
             )
-        point[weight] = point[weight] + scale * product.reshape(point[weight].shape)
-        point[up] = torch.zeros_like(point[up])
+        return {name: state.get(name, tensor).to(tensor) for name, tensor in point.items()}
     return point
 
 

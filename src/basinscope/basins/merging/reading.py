@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from basinscope.errors import BasinscopeError
 from basinscope.formats.marks import is_merge, without_merges
-from basinscope.objective.copies import hollow_copy, working_dtype
+from basinscope.objective.copies import hollow_copy, unwrapped, working_dtype
 from basinscope.objective.task import Task
 from basinscope.objective.template import Template
 from basinscope.runtime.torch_internals import plain_name
-from basinscope.weights.checkpoints import load_weights
 from basinscope.weights.ordering import in_order
 from basinscope.weights.points import NamedWeights, Point, Weights, weights_name, weights_path
+from basinscope.weights.pretrained.reading import module_for, read_for
 
 
 class DeferredWeights(NamedWeights):
@@ -96,26 +96,29 @@ class Reader:
 
     def read(self, weights: Weights, *, note: bool = False) -> Point:
         """With `note`, `dtypes` is widened to hold these weights."""
+        model, label = unwrapped(self.model), weights_name(weights, "The state dict")
+
+        def fit(state: Mapping[str, Any]) -> Point:
+            point = self.fitted(state, label)
+            if note:
+                self._note(state, getattr(weights, "dtype", None) or getattr(state, "dtype", None))
+            return point
+
+        if isinstance(weights, nn.Module) and (state := module_for(model, unwrapped(weights))):
+            return fit(state)
         if weights is None or isinstance(weights, nn.Module):
             module = self.model if weights is None else weights
             if note:
                 self._note(module.state_dict())
             return self._template.read(module, "The module")
         if isinstance(weights, DeferredWeights):
-            state = weights.load()
-        elif isinstance(weights, str | os.PathLike):
-            state = load_weights(weights)
-        elif isinstance(weights, Mapping):
-            state = weights
-        else:
+            return fit(weights.load())
+        if not isinstance(weights, str | os.PathLike | Mapping):
             raise BasinscopeError(
                 "A checkpoint must be a path, a state dict, a module or None, not a "
                 f"{type(weights).__name__}."
             )
-        point = self.fitted(state, weights_name(weights, "The state dict"))
-        if note:
-            self._note(state, getattr(weights, "dtype", None))
-        return point
+        return read_for(model, weights, label, fit)
 
     def fitted(self, state: Mapping[str, Any], label: str) -> Point:
         """The point of a state dict, with the model's own values for what it need not hold."""

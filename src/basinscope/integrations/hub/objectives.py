@@ -20,13 +20,14 @@ from basinscope.integrations.hub.examples import (
     labelled_examples,
     masked_examples,
 )
-from basinscope.integrations.hub.models import TASKS, load_model, load_tokenizer, task_of
+from basinscope.integrations.hub.models import load_model, load_tokenizer, task_of
 from basinscope.objective.objective import Objective
+from basinscope.weights.pretrained.loading import TASKS
 
 # One batch's logits are this many times the vocabulary: 100 MB for GPT-2.
 _TOKENS_PER_BATCH = 512
 _LOWEST = {"tokens": 2, "rows": 1, "window": 2, "examples": 1, "seed": 0, "batch_size": 1}
-_LISTS = ("labels", "trainable")
+_LISTS = ("labels", "trainable", "checkpoints")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class HubOptions:
     labels: tuple[str, ...] | None = None
     encoding: str | None = None
     trainable: tuple[str, ...] | None = None
+    checkpoints: tuple[str, ...] = ()
     examples: int | None = None
     seed: int = 0
     batch_size: int | None = None
@@ -109,6 +111,8 @@ def hub_objective(model: str | Path, text: str | Path, **options: Any) -> Object
         - `labels`: the file's names for the classes, in the model's order.
         - `encoding`: that of the files, such as `"cp1251"`.
         - `trainable`: patterns for the names of the parameters that vary, such as `"*.h.5.*"`.
+        - `checkpoints`: the folders or hub names of fine-tunes that will be measured. The model
+          gets the tokens that they added, and its head is untied if one of them unties it.
         - `examples`, `seed`, `batch_size`, `device`: as in `Objective`.
 
     Returns
@@ -135,7 +139,7 @@ def hub_objective(model: str | Path, text: str | Path, **options: Any) -> Object
     for file in files:
         if not file.exists():
             raise BasinscopeError(f"{file} does not exist. Give the path of a text file.")
-    network = load_model(str(model), chosen.task)
+    network = load_model(str(model), chosen.task, chosen.checkpoints)
     tokenizer = load_tokenizer(str(model), network)
     if chosen.trainable is not None:
         _freeze_all_but(network, chosen.trainable)

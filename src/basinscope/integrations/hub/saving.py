@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from basinscope.integrations.hub.models import _has_adapter, _is_adapter, _quiet_transformers
+from basinscope.weights.pretrained.adapters import unloaded
+from basinscope.weights.pretrained.loading import is_adapter, quiet_transformers
+from basinscope.weights.pretrained.parts import has_adapter
 
 # What a tokenizer or a processor keeps beside a model.
 _COMPANIONS = (
@@ -24,8 +26,8 @@ _COMPANIONS = (
 
 def origin_of(name: str) -> tuple[torch.dtype, str]:
     """The precision in which a model or an adapter's base was saved, and a whole model's folder."""
-    with _quiet_transformers(name) as transformers:
-        if _is_adapter(name):
+    with quiet_transformers(name) as transformers:
+        if is_adapter(name):
             import peft
 
             return origin_of(peft.PeftConfig.from_pretrained(name).base_model_name_or_path)[0], ""
@@ -48,10 +50,10 @@ def save_pretrained(
     for name, tensor in tensors.items():
         if torch.is_tensor(tensor):
             tensor.data = state[name]
-    if is_folded and _has_adapter(model):
-        model = model.merge_and_unload()
+    if is_folded and has_adapter(model):
+        model = unloaded(model)
     places = [*filter(None, map(_folder_of, [*sources, model.config.name_or_path]))]
-    with _quiet_transformers(str(folder)) as transformers:
+    with quiet_transformers(str(folder)) as transformers:
         for place in (place for place in places if (place / "config.json").is_file()):
             # The objective switched the cache off, and generation needs it.
             saved = transformers.PretrainedConfig.get_config_dict(place)[0]

@@ -1,0 +1,1 @@
+"""Checkpoints of `transformers` and `peft`, read as their own library reads them."""

@@ -1,0 +1,83 @@
+"""The settings of models and adapters that may change the function and no tensor's shape."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from basinscope.weights.pretrained.parts import active_adapters, pretrained_in
+
+TIED = "tie_word_embeddings"
+# Records, what only training or generation reads, and what `numbering` deals with.
+_NO_EFFECT = re.compile(
+    r"^_|version$|dtype$|drop|^initializer|^init_std|token_id$|^architectures$|^use_cache$|^output_"
+    r"|^return_dict$|^task_specific_params$|^problem_type$|label|^vocab_size$|^auto_map$"
+)
+_NO_EFFECT_IN_ADAPTER = re.compile(
+    r"version$|dropout$|^init_|^(inference_mode|base_model_name_or_path|revision|auto_mapping"
+    r"|runtime_config|task_type|fan_in_fan_out|(loftq|eva|corda|astra|lora_ga)_config)$"
+)
+# The starts of LoRA that are known to leave the base as it is. PiSSA, for one, does not.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+# A setting's value in the checkpoint and in the model, by its name.
+Differences = dict[str, tuple[Any, Any]]
+
+
+def config_differences(theirs: Any, ours: Any) -> Differences:
+    """Between two configurations of `transformers`."""
+    return _differences(theirs.to_dict(), ours.to_dict(), _NO_EFFECT)
+
+
+def adapter_differences(theirs: Any, ours: Any) -> Differences:
+    """Between two configurations of `peft`. How the adapters started is not among them."""
+    if theirs.peft_type != ours.peft_type:
+        return {"peft_type": (theirs.peft_type.value, ours.peft_type.value)}
+    return _differences(theirs.to_dict(), ours.to_dict(), _NO_EFFECT_IN_ADAPTER)
+
+
+def model_differences(theirs: nn.Module, ours: nn.Module) -> Differences:
+    """Between the configurations of two modules, where both have one."""
+    (_, one), (_, other) = pretrained_in(theirs), pretrained_in(ours)
+    return {} if one is None or other is None else config_differences(one.config, other.config)
+
+
+def have_same_adapters(theirs: nn.Module, ours: nn.Module) -> bool:
+    one, other = active_adapters(theirs), active_adapters(ours)
+    return one.keys() == other.keys() and not any(
+        adapter_differences(one[n], other[n]) for n in one
+    )
+
+
+def change_of_base(adapter: Any) -> str:
+    """The setting by which an adapter has changed its base's own weights, if any."""
+    if (start := getattr(adapter, "init_lora_weights", True)) not in _PLAIN_STARTS:
+        return f"init_lora_weights={start}"
+    return f"bias={bias}" if (bias := getattr(adapter, "bias", "none")) != "none" else ""
+
+
+def described(differences: Differences) -> str:
+    shown = sorted(differences.items(), key=lambda item: item[1][0] is None)[:4]
+    return "; ".join(f"{key}={theirs} where the model has {ours}" for key, (theirs, ours) in shown)
+
+
+def _differences(theirs: dict[str, Any], ours: dict[str, Any], but: re.Pattern[str]) -> Differences:
+    found: Differences = {}
+    for key in sorted(theirs.keys() | ours.keys(), key=str):
+        one, other = (_comparable(key, each.get(key)) for each in (theirs, ours))
+        if but.search(str(key)) or one == other:
+            continue
+        if isinstance(one, dict) and isinstance(other, dict) and str(key).endswith("_config"):
+            found |= {f"{key}.{k}": pair for k, pair in _differences(one, other, but).items()}
+        else:
+            found[key] = one, other
+    return found
+
+
+def _comparable(key: Any, value: Any) -> Any:
+    """JSON has neither sets nor tuples, and the order of modules means nothing."""
+    if not isinstance(value, set | list | tuple):
+        return value
+    return (
+        sorted(set(value)) if "modules" in str(key) else [_comparable(key, each) for each in value]
+    )
