@@ -132,8 +132,12 @@ def test_two_nodes_give_the_study_of_one_process(folder):
 def locally():
     case = CASES["batchnorm_cnn"]()
     objective = case.objective(batchnorm="recompute")
+    labels, rows = case.targets.sort()
+    data = case.inputs[rows], labels
+    in_order = bs.Objective(case.model, case.loss, data, batchnorm="batch", batch_size=4)
     with ray_pools.Pool.at("local") as pool:
         found = bs.line(landscape_of(objective).within(Job(pool)), None, case.moved(1), points=2)
+        mixed = bs.line(landscape_of(in_order).within(Job(pool)), None, case.moved(1), points=2)
         adam = torch.optim.Adam(case.model.parameters())
         search = partial(bs.find_learning_rate, optimizer=adam, steps=40, batch_size=6)
         with warnings.catch_warnings(action="ignore", category=bs.BasinscopeWarning):
@@ -141,6 +145,7 @@ def locally():
         Path("listening").write_text(json.dumps(listening()))
         started = psutil.Process().children(recursive=True)
     xr.testing.assert_equal(found, bs.line(objective, None, case.moved(1), points=2))
+    xr.testing.assert_equal(mixed, bs.line(in_order, None, case.moved(1), points=2))
     xr.testing.assert_equal(spread, alone)
     psutil.wait_procs(started, timeout=60)
     assert not [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]

@@ -54,7 +54,7 @@ def inspect(
     )
     specs.require_files([checkpoint])
     objective = specs.load_objective(source, checkpoint, adjust=False)
-    objective = objective.variant(batchnorm=source.batchnorm)
+    objective = objective.as_asked(source.batchnorm)
     objective.seconds_spent = time.spent()
     tree = bs.inspect(
         objective,

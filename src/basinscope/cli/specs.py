@@ -88,7 +88,7 @@ def _landscape(objective: Any, source: Source, *, adjust: bool) -> "Landscape":
         )
     if not adjust:
         return landscape_of(objective)
-    return landscape_of(objective).variant(batchnorm=source.batchnorm, examples=source.examples)
+    return landscape_of(objective).as_asked(source.batchnorm).variant(examples=source.examples)
 
 
 def load_checkpoint(name: str | None, source: Source, objective: "Objective") -> "Weights":

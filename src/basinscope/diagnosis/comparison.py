@@ -105,7 +105,7 @@ def compare(
         )
     plan = Plan(landscape, budget, examples)
     threshold = None if threshold is None else positive_number("threshold", threshold)
-    landscape = landscape.variant(batchnorm=batchnorm)
+    landscape = landscape.as_asked(batchnorm)
     names = distinct_names(checkpoints, (f"checkpoint {number}" for number in count(1)))
     named = [
         NamedWeights(landscape.point(w), name) for w, name in zip(checkpoints, names, strict=True)

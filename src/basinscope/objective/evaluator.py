@@ -62,11 +62,13 @@ class Evaluator:
         data: FrozenData,
         mode: str,
         resting: frozenset[str],
+        keeps_batches: bool,
         choices: TuningChoices,
         shared: SharedState,
     ) -> None:
         self._replica, self.data, self.mode = replica, data, mode
         self.resting = resting  # The batch norms to which `mode` does not apply.
+        self._keeps_batches = keeps_batches
         self._choices, self._shared = choices, shared
         self._weighted_batches: dict[int | None, list[WeightedBatch]] = {}
         self._for_statistics: dict[int | None, FrozenData] = {}
@@ -82,7 +84,7 @@ class Evaluator:
 
     def check_with(self, replica: Replica) -> BatchWeights:
         """Find how the batches add up, with `replica` where it stands, unless that is known."""
-        known, key = self._shared.batch_weights, (self.data, self.mode)
+        known, key = self._shared.batch_weights, (self.data, self.mode, self._keeps_batches)
         if key not in known:
             # A fixed budget, not the free memory, so that a cut that matters is alike everywhere.
             size = min(DEFAULT_BATCH_SIZE, max(2**27 // self._bytes_per_example, 1))
@@ -90,7 +92,7 @@ class Evaluator:
             while key not in known:
                 try:
                     known[key] = find_batch_weights(
-                        replica, self.data, self.mode, size, fixed, True
+                        replica, self.data, self.mode, size, fixed, self._keeps_batches
                     )
                 except torch.OutOfMemoryError as error:
                     if (size := size // 2) < 2:
@@ -99,7 +101,7 @@ class Evaluator:
 
     @cached_property
     def batch_weights(self) -> BatchWeights:
-        known = self._shared.batch_weights.get((self.data, self.mode))
+        known = self._shared.batch_weights.get((self.data, self.mode, self._keeps_batches))
         return known or self.check_with(self.replica)
 
     @cached_property

@@ -73,10 +73,12 @@ class Landscape(Objective):
         self._mode = mode = [template.mode]
         own = lru_cache(1)(partial(template.replica, self.seed, None))
         self._replica = lambda: own(mode[0])
-        self._evaluators: dict[tuple[FrozenData, str, frozenset[str]], Evaluator] = {}
+        self._evaluators: dict[tuple[FrozenData, str, frozenset[str], bool], Evaluator] = {}
         self.frozen_norms = frozenset[str]()  # They keep their statistics in every mode.
         self.unsaved: set[str] = set()  # Tensors that some checkpoint of this call lacked.
         self._finds_frozen_norms = False
+        # Where we choose batch statistics ourselves, we may also mix the user's batches.
+        self._keeps_batches = self.batchnorm == "batch"
 
     @property
     def examples(self) -> int:
@@ -141,6 +143,12 @@ class Landscape(Objective):
         if examples is not None:
             other.data = self._subset(self.data, whole_number("examples", examples), draw)
             other.held_out = other.held_out and self._subset(other.held_out, examples, draw)
+        return other
+
+    def as_asked(self, batchnorm: str | None) -> "Landscape":
+        """The variant in a mode that the user chose, as if the objective had been built in it."""
+        other = self.variant(batchnorm=batchnorm)
+        other._keeps_batches |= batchnorm == "batch"
         return other
 
     def with_frozen_norms(self, checkpoints: Iterable[Point]) -> "Landscape":
@@ -222,7 +230,8 @@ class Landscape(Objective):
         """The evaluator of `data`, shared with every variant that can share it."""
         data = data or self.data
         mode = self.batchnorm if self.has_batchnorm else "keep"
-        key = data, mode, frozenset() if mode == "keep" else self.resting
+        resting = frozenset[str]() if mode == "keep" else self.resting
+        key = data, mode, resting, mode == "batch" and self._keeps_batches
         if key not in self._evaluators:
             self._evaluators[key] = Evaluator(self._replica, *key, self.choices, self._shared)
         return self._evaluators[key]

@@ -114,5 +114,5 @@ class SharedState:
     batch_size_is_fixed: bool
     choices: dict[str, Any] = field(default_factory=dict)
     subsets: dict[tuple[FrozenData, int, int], FrozenData] = field(default_factory=dict)
-    batch_weights: dict[tuple[FrozenData, str], BatchWeights] = field(default_factory=dict)
+    batch_weights: dict[tuple[FrozenData, str, bool], BatchWeights] = field(default_factory=dict)
     checked: dict[tuple[str, ...], RunMode] = field(default_factory=dict)  # By the guard.

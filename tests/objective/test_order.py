@@ -1,0 +1,199 @@
+"""What we cut, draw or split depends neither on the order of the rows nor on their copies."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import basinscope as bs
+from basinscope.basins.merging.averaging import averaging_gain
+from basinscope.basins.merging.tasks import task_of
+from basinscope.batches.frozen import store
+from basinscope.diagnosis.trials import disjoint_parts, paired_gain
+from basinscope.objective import batchnorm
+from basinscope.objective.landscape import landscape_of
+from basinscope.training.minibatches import Examples
+
+ROWS, CLASSES = 512, 4
+FORMS = {
+    "tensors": lambda x, y: (x, y),
+    "dataset": TensorDataset,
+    "loader": lambda x, y: DataLoader(TensorDataset(x, y), 64),
+}
+
+
+def blobs(rows=ROWS):
+    generator = torch.Generator().manual_seed(0)
+    centres = 1.5 * torch.randn(CLASSES, 6, generator=generator)
+    labels = torch.randint(CLASSES, (rows,), generator=generator)
+    return centres[labels] + torch.randn(rows, 6, generator=generator), labels
+
+
+def by_class(inputs, labels):
+    return inputs[labels.argsort()], labels.sort().values
+
+
+def trained(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, CLASSES))
+    optimizer, (inputs, labels) = torch.optim.SGD(model.parameters(), 0.1), blobs()
+    for _ in range(40):
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.fixture(scope="module")
+def models():
+    return trained(0), trained(1)
+
+
+def sgd(objective):
+    return torch.optim.SGD(objective.model.parameters(), 0.1)
+
+
+def halfway(objective, weights):
+    return landscape_of(objective).variant(batchnorm="recompute").evaluate(weights).loss
+
+
+CALLS = {
+    "monitor": lambda f, _: bs.Monitor(f, sgd(f)).close()[["loss", "sharpness"]].to_array(),
+    "eigenvalues": lambda f, _: bs.eigenvalues(f)[["population", "population_high"]].to_array(),
+    "noise_scale": lambda f, _: bs.noise_scale(f).gradient_variance,
+    "repair": lambda f, other: halfway(f, bs.merge(f, f.model, other, repair=True)),
+    "align": lambda f, other: (
+        bs.align(f, f.model, other, method="loss", steps=20).result.peak_loss_after
+    ),
+    "curve": lambda f, other: bs.connect(f, f.model, other, steps=40, points=3).loss.max(),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_sorted_data_gives_what_shuffled_data_gives(models, call):
+    mixed, in_order = (
+        CALLS[call](bs.Objective(models[0], F.cross_entropy, FORMS["loader"](*data)), models[1])
+        for data in (blobs(), by_class(*blobs()))
+    )
+    assert in_order.values == pytest.approx(mixed.values, rel=0.3)
+
+
+def test_sorted_data_gets_the_same_inspection(models):
+    mixed, in_order = (
+        bs.inspect(bs.Objective(models[0], F.cross_entropy, FORMS["loader"](*data)), budget=1e5)
+        for data in (blobs(), by_class(*blobs()))
+    )
+    assert in_order.attrs["verdict"] == mixed.attrs["verdict"]
+    for name in ("loss", "shuffled_loss"):
+        assert in_order["signals"][name] == pytest.approx(float(mixed["signals"][name]), rel=0.2)
+
+
+def loop(model, inputs, labels, size):
+    training = copy.deepcopy(model).train()
+    return F.cross_entropy(torch.cat([training(x) for x in inputs.split(size)]), labels).item()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_only_the_users_own_batches_stay_sorted(models, form):
+    data = by_class(*blobs())
+    found = bs.Objective(models[0], F.cross_entropy, FORMS[form](*data), batchnorm="batch")
+    fair, given = loop(models[0], *blobs(), 128), loop(models[0], *data, 64)
+    assert given > 3 * fair
+    expected = pytest.approx(given, 1e-5) if form == "loader" else pytest.approx(fair, 0.1)
+    assert float(found.evaluate().loss) == expected
+    stored = landscape_of(bs.Objective(models[0], F.cross_entropy, FORMS[form](*data)))
+    assert float(stored.variant(batchnorm="batch").evaluate().loss) == pytest.approx(fair, 0.1)
+    assert float(stored.as_asked("batch").evaluate().loss) == expected
+
+
+def test_data_in_no_order_keeps_its_batches(models):
+    found = bs.Objective(models[0], F.cross_entropy, blobs(), batchnorm="batch").evaluate()
+    assert float(found.loss) == pytest.approx(loop(models[0], *blobs(), 128), 1e-5)
+
+
+def spread(output, target):
+    return (output - target).std()
+
+
+def roughness(output, target):
+    return (output - target).diff(dim=0).square().mean().sqrt()
+
+
+@pytest.mark.parametrize(
+    ("loss", "form", "size"),
+    [(spread, "tensors", ROWS), (spread, "loader", 64), (roughness, "tensors", 128)],
+)
+def test_a_coupled_loss_is_mixed_unless_its_batches_mean_something(loss, form, size):
+    inputs, targets = torch.ones(ROWS, 1), torch.linspace(0, 1, ROWS)[:, None]
+    objective = bs.Objective(nn.Linear(1, 1), loss, FORMS[form](inputs, targets))
+    expected = torch.stack([loss(0, part) for part in targets.split(size)]).mean()
+    with pytest.warns(bs.BasinscopeWarning, match="depends on how the data is cut"):
+        assert float(objective.evaluate().loss) == pytest.approx(float(expected), rel=0.02)
+
+
+@pytest.mark.parametrize("order", ["periodic", "sorted blocks"])
+def test_recomputed_statistics_are_those_of_all_the_data(models, order, monkeypatch):
+    inputs, labels = by_class(*blobs())
+    if order == "periodic":
+        rows = torch.arange(ROWS).view(CLASSES, -1).T.flatten()
+        inputs, labels = inputs[rows], labels[rows]
+    else:
+        monkeypatch.setattr("basinscope.batches.frozen.BLOCK_BYTES", 1000)
+    monkeypatch.setattr(batchnorm, "ONE_BATCH_BYTES", 32 * ROWS // CLASSES)
+    landscape = landscape_of(bs.Objective(models[0], F.cross_entropy, (inputs, labels)))
+    found = landscape.with_statistics(landscape.point())["1.running_var"]
+    assert len(landscape.variant(batchnorm="recompute").evaluator().statistics_batches) > 2
+    assert found == pytest.approx(models[0][0](inputs).var(0).detach(), rel=0.03)
+
+
+def test_minibatches_of_sorted_batches_with_other_shapes_are_mixed():
+    data = store((torch.randn(16, 3 + n), torch.full((16,), n // 4)) for n in range(16))
+    steps = Examples.shuffled(data, 0).minibatches(16, 0)
+    classes = [len(torch.cat([y for _, y in next(steps)]).unique()) for _ in range(16)]
+    assert sum(classes) / 16 > 2
+
+
+def rows_of(landscape):
+    return {tuple(row) for x, _ in landscape.data.cut() for row in x.tolist()}
+
+
+@pytest.mark.parametrize("repeat", [torch.Tensor.repeat, torch.Tensor.repeat_interleave])
+@pytest.mark.parametrize("held_out", [None, slice(0, 40), slice(20, 80)])
+def test_no_row_falls_on_both_sides_of_a_split(models, repeat, held_out):
+    (inputs, labels), rows = blobs(), repeat(torch.arange(40), 5)
+    other = held_out and (inputs[held_out], labels[held_out])
+    data = inputs[rows], labels[rows]
+    landscape = landscape_of(bs.Objective(models[0], F.cross_entropy, data, held_out=other))
+    task = task_of(landscape, [1e9] * 3)
+    trials = Examples.shuffled(landscape.data, 0).split(0.2, 0)
+    for parts in (
+        disjoint_parts(landscape, 3, 100),
+        [task.fit, task.unfitted, task.report],
+        [task.choose, task.report],
+        [landscape.with_data(landscape.data.take(each.units)) for each in trials],
+    ):
+        seen = list(map(rows_of, parts))
+        assert all(seen) and len(set().union(*seen)) == sum(map(len, seen))
+
+
+def test_copies_are_known_under_other_padding():
+    def padded(width):
+        tokens = F.pad(torch.tensor([[5, 6], [7, 8]]), (0, width), value=1)
+        return {"input_ids": tokens, "attention_mask": (tokens > 1).long()}
+
+    assert store([padded(0), padded(3)]).distinct == 2
+
+
+def test_copies_do_not_narrow_the_interval_of_a_gain(models):
+    def widths(times):
+        data = [torch.cat([each] * times) for each in blobs(60)]
+        landscape = landscape_of(bs.Objective(models[0], F.cross_entropy, data))
+        points = {name: landscape.point(model) for name, model in zip("ab", models, strict=True)}
+        ends = (landscape.measure(point)[""] for point in points.values())
+        gains = paired_gain(*ends, landscape.data), averaging_gain(landscape, points)
+        return [gain.high - gain.low for gain in gains]
+
+    assert widths(10) == pytest.approx(widths(1), rel=0.02)
