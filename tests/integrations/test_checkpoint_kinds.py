@@ -217,6 +217,9 @@ def test_tokens_are_matched_by_name(home, tmp_path):
     for table in (model.model.embed_tokens, model.lm_head):
         table.weight.data = table.weight.data[order]
     assert loss(home["llama"], save(model, tmp_path, [WORDS[n] for n in order])) == expected
+    own_code = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(own_code))
+    assert loss(home["llama"], tmp_path) == expected
     with pytest.raises(bs.BasinscopeError, match="has the token 'z'"):
         loss(home["llama"], save(model, tmp_path, [*WORDS[:-1], "z"]))
 
@@ -256,6 +259,12 @@ def test_classes_are_matched_by_name(tmp_path):
     assert loss(objective, save(theirs, tmp_path)) == pytest.approx(expected, rel=1e-5)
     with pytest.raises(bs.BasinscopeError, match="which is which"):
         loss(objective, classifier("low", "middle", "high"))
+    # An adapter's own head is not numbered as the head of its base was.
+    base = type(theirs).from_pretrained(tmp_path)
+    adapted = tuned(base, lora(target_modules=["query"], task_type="SEQ_CLS"))
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = adapted(**batch).loss.item()
+    assert loss(objective, tmp_path / "adapter") == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,9 @@ def load_whole(
     precision = config.dtype
     for key, weight in supplied.items():
         is_head = re.fullmatch(r"(score|classifier|classifier\.out_proj)\.weight", key)
-        if is_head and config.num_labels != len(weight):
+        if is_head and like is not None:  # The base's names are those of the head that it had.
+            config.id2label = {number: f"LABEL_{number}" for number in range(len(weight))}
+        elif is_head and config.num_labels != len(weight):
             config.num_labels = len(weight)
     config.use_cache = False
     with quiet_transformers(name) as transformers:

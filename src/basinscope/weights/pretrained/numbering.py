@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from basinscope.errors import BasinscopeError
+from basinscope.runtime.logs import attempt
 from basinscope.weights.pretrained.loading import file_of, has_tokenizer, quiet_transformers
 
 ABSENT = -1
@@ -82,13 +83,22 @@ def vocabulary_at(place: str, rows: int) -> dict[str, int]:
     """The tokens that have a row. Empty if there is no tokenizer on this machine."""
     if not place or not has_tokenizer(place, local_files_only=True):
         return {}
-    with quiet_transformers(place, "the tokenizer of ") as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            place, trust_remote_code=False, local_files_only=True
-        )
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # It was made up, for lack of files.
+    return {token: number for token, number in _tokens_at(place).items() if number < rows}
+
+
+def _tokens_at(place: str) -> dict[str, int]:
+    with attempt("loading a checkpoint's tokenizer", BasinscopeError):
+        with quiet_transformers(place, "the tokenizer of ") as transformers:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                place, trust_remote_code=False, local_files_only=True
+            )
+        is_made_up = len(tokenizer) <= len(tokenizer.all_special_ids)  # For lack of files.
+        return {} if is_made_up else tokenizer.get_vocab()
+    # A tokenizer with code of its own may still list its tokens in the usual file.
+    if (file := file_of(place, "tokenizer.json", local_files_only=True)) is None:
         return {}
-    return {token: number for token, number in tokenizer.get_vocab().items() if number < rows}
+    with quiet_transformers(place, "the tokenizer of ") as transformers:
+        return transformers.PreTrainedTokenizerFast(tokenizer_file=str(file)).get_vocab()
 
 
 def _have_same_files(first: str, second: str) -> bool:

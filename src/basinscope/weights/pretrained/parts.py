@@ -95,7 +95,7 @@ def tied_names(model: nn.Module) -> list[list[str]]:
 
 def differ(state: Mapping[str, Any], names: list[str]) -> bool:
     """Whether `state` has different values under these names."""
-    values = [state[name] for name in names if name in state]
+    values = [state[name] for name in names if torch.is_tensor(state.get(name))]
     return not all(
         value.shape == values[0].shape
         and (value.is_set_to(values[0]) or value.allclose(values[0].to(value), 0, 0, True))

@@ -59,6 +59,7 @@ def read_for(
         return fit(load_weights(checkpoint))
     with files.located(Path(checkpoint).expanduser()) as file:
         place = str(file.parent.absolute())
+        load: Callable[[str, nn.Module, str], Any]
         if file.stem == "adapter_model" and loading.is_adapter(place):
             is_plain, load = _adapter_means_the_same(place, model, label), _load_adapter
         elif _is_whole_model(file) and pretrained_in(model)[1] is not None:
