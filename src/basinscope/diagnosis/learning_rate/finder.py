@@ -151,7 +151,9 @@ def find_learning_rate(
 
 
 def _unseen(landscape: Landscape) -> FrozenData | None:
-    return landscape.held_out and landscape.held_out.unseen_in(landscape.data)
+    """Held-out data that only repeats the data is a request to judge by the training loss."""
+    held_out = landscape.held_out
+    return held_out and (held_out.unseen_in(landscape.data) or held_out)
 
 
 def _needs_care(landscape: Landscape) -> bool:
