@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import xarray as xr
     from torch import nn
 
-    from basinscope.cli.merge_files import MergeOutput
+    from basinscope.cli.merge_files import MergeOutput, SaveFolder
     from basinscope.weights.points import Weights
 
 
@@ -76,13 +76,10 @@ def merge(
     settings = [best, time.seconds, metric, maximize, method, align, repair]
     maker = _maker(source, [*names, base, recipe], settings)
     inputs = inputs_of(source, *names, base, recipe)
-    out, sources = (
-        out.expanduser(),
-        [name.removeprefix(specs.HUB) for name in (*names, source.spec)],
-    )
+    out = out.expanduser()
     output: MergeOutput
     if _is_folder(out):
-        output = MergeFolder(out, maker, inputs, overwrite, lambda *to: _save(model, sources, *to))
+        output = MergeFolder(out, maker, inputs, overwrite, lambda *to: save(*to))
     else:
         output = MergeFile(out, maker, inputs, overwrite, searches=best, replayed=recipe)
     output.check()
@@ -92,10 +89,8 @@ def merge(
         opened += inputs_of(source, f"{specs.HUB}{origin}")
     output.inputs += opened
     output.check()
-    if _is_folder(out) and not hasattr(model, "save_pretrained"):
-        from basinscope.formats.checkpoints import require_checkpoint_name
-
-        require_checkpoint_name(out)
+    if _is_folder(out):
+        save = _folder_writer(model, names, base, out)
     given = [_weights(name, source, model) for name in names]
     start = None if base is None else _weights(base, source, model)
     if recipe is not None:
@@ -167,10 +162,19 @@ def _weights(name: str, source: Source, model: "nn.Module") -> "Weights":
     return weights
 
 
-def _save(model: "nn.Module", sources: list[str], state: Any, folder: Path) -> None:
+def _folder_writer(
+    model: "nn.Module", names: list[str], base: str | None, out: Path
+) -> "SaveFolder":
+    """Whatever stands in the way of a folder is refused now, before the merge."""
+    from basinscope.formats.checkpoints import require_checkpoint_name
+    from basinscope.integrations.hub.companions import Companions
     from basinscope.integrations.hub.saving import save_pretrained
 
-    save_pretrained(model, state, folder, sources)
+    if not hasattr(model, "save_pretrained"):
+        require_checkpoint_name(out)
+    is_pretrained = hasattr(model, "name_or_path")
+    companions = Companions(model, names, base, specs.HUB) if is_pretrained else None
+    return lambda state, folder: save_pretrained(model, state, folder, companions)
 
 
 def _findings(result: "xr.Dataset") -> list[dict[str, str]]:

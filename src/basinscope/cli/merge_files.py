@@ -33,7 +33,7 @@ _WEIGHTS = re.compile(r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safe
 _SETTINGS = re.compile(
     r"((adapter_|generation_|tokenizer_|\w*processor_)?config|tokenizer|vocab|added_tokens"
     r"|special_tokens_map|chat_template|\w+\.\w+\.index)\.json|(vocab|merges)\.txt"
-    r"|(tokenizer|spiece|spm|sentencepiece[\w.]*)\.model|chat_template\.jinja"
+    r"|(tokenizer|spiece|spm|sentencepiece[\w.]*)\.model|chat_template\.jinja|\w+\.spm"
 )
 
 SaveFolder = Callable[[Mapping[str, Any], Path], None]

@@ -40,7 +40,7 @@ def identity_of(
         "held-out data": landscape.held_out and landscape.held_out.fingerprint,
         "trainable": fingerprint(landscape.layout.names),
         "settings": {
-            "batchnorm": landscape.batchnorm if landscape.has_batchnorm else None,
+            "batchnorm": landscape.batchnorm if landscape.replica.norm_layers else None,
             "batch size": landscape.data.blocks[0].sizes[0] if cut_matters else None,
             "the objective's seed": landscape.seed,
             "recorded values": sorted(probe),

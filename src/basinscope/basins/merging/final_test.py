@@ -21,7 +21,8 @@ def final_test(search: Search, reader: Reader) -> tuple[Candidate, xr.Dataset]:
 
     def tested(candidate: Candidate) -> list[Any]:
         point = search.point(candidate.mixture, candidate.fresh)
-        if candidate is merge:  # In the precision in which it is returned.
+        # In the precision in which it is returned. That also rounds an adapter that was folded.
+        if search.base is None or candidate is not search.singles.get(search.base):
             point = reader.fitted(reader.state_dict(point, reader.dtypes), "The merge")
         return [by_unit(report, point, metric.name) for report in reports]
 
