@@ -18,20 +18,20 @@ def stability_finding(advice: Advice, eigenvalues: xr.Dataset) -> Finding:
     topic, top = "Sharpness", eigenvalues.isel(mode=0)
     if not np.isfinite(advice.largest_stable):
         return Finding(topic, "No direction curves upward here, so curvature sets no limit.", "")
-    if not advice.error < advice.largest_stable / 2:
+    if not top["residual"] < advice.sharpness / 2:
         detail = "The largest eigenvalue had not settled. Give it a larger budget."
         return Finding(topic, "The sharpness is not known.", detail)
     bound, examples = advice.largest_stable * advice.sharpness, eigenvalues.attrs["examples"]
     value, low, high = (float(top.get(f"population{end}", np.nan)) for end in ("", "_low", "_high"))
     matrix = "Hessian, as the optimizer's state scales it" if advice.preconditioned else "Hessian"
     parts = [f"It is the largest eigenvalue of the {matrix}."]
+    own = number(advice.sharpness) if advice.converged else f"at least {number(advice.sharpness)}"
     if low > 0:
         sharpness = population_in_words(top)
         limit = f"{number(bound / value)} ({number(bound / high)} to {number(bound / low)})"
-        parts.append(f"On the {examples:,} examples used it is {number(advice.sharpness)}.")
+        parts.append(f"On the {examples:,} examples used it is {own}.")
     else:
-        at_least = "" if advice.converged else "at least "
-        sharpness = f"{at_least}{number(advice.sharpness)} on the {examples:,} examples used"
+        sharpness = f"{own} on the {examples:,} examples used"
         limit = number(advice.largest_stable)
         parts.append(eigenvalues.attrs.get("population_note", "It has no interval."))
     if advice.in_checkpoint is not None:

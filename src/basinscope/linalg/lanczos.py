@@ -339,7 +339,8 @@ class _Search:
         basis, candidates, k = self.basis, self._candidates(), self.goal.k
         residuals, noise = self._all_residuals(), rounding(basis.matrix) * basis.scale
         table = np.full((3, self.goal.count), np.nan)
-        rows, places = [], []
+        rows: list[int] = []
+        places: list[int] = []
         for group, (members, ends) in enumerate(zip(self._chosen(), self.groups, strict=True)):
             scores = _score(candidates[members], ends)
             order = np.argsort(-scores, kind="stable")
@@ -347,8 +348,8 @@ class _Search:
             errors = np.maximum(self.ceilings[group, ranks] - scores[order], residuals[ranked])
             place = 2 * k - 1 - ranks if group else ranks  # The lower end comes last, descending.
             table[:, place] = candidates[ranked], residuals[ranked], errors.clip(noise)
-            rows += list(ranked)
-            places += list(place)
+            rows += ranked.tolist()
+            places += place.tolist()
         nearest = [np.argsort(-_score(candidates, ends), kind="stable") for ends in self.groups]
         near = np.unique([each[~np.isin(each, rows)][: self.neighbours] for each in nearest])
         basis.lock(np.concatenate([rows, near]))
