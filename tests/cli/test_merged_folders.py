@@ -37,8 +37,12 @@ def test_stop_tokens_templates_and_added_tokens_of_the_fine_tunes_add_up():
     fine_tune("a", stops=[2, 5], templates={"default": "old", "tools": "T"}, **rows)
     fine_tune("c", stops=[len(WORDS)], templates="new", added=["<end>"], **rows)
     Path("c/preprocessor_config.json").write_text('{"size": 7}')
-    summary_of(f"merge {HUB} a c {PLAIN}")
+    Path("book.txt").write_text("a b <end> c")
+    summary = summary_of(f"merge hf:base --text book.txt a c {PLAIN}")
     model, tokenizer = loaded("merged"), transformers.AutoTokenizer.from_pretrained("merged")
+    tokens = tokenizer("a b <end> c", return_tensors="pt").input_ids
+    loss = model(tokens, labels=tokens).loss.item()
+    assert loss == pytest.approx(summary["networks"][-1]["loss"], 1e-5)
     end = tokenizer.convert_tokens_to_ids("<end>")
     assert model.generation_config.eos_token_id == [2, 5, end]
     assert model.config.eos_token_id == [5, end]

@@ -58,7 +58,7 @@ def tokenizer_place(model: Any) -> str:
 def token_numbering(place: str, count: int, model: Any, label: str) -> Numbering:
     """Of a checkpoint with `count` rows and a tokenizer at `place`. Without one, by position."""
     numbers = [number if number < count else ABSENT for number in range(token_count(model))]
-    if not numbers or _have_same_files(place, tokenizer_place(model)):
+    if not numbers or have_same_files(place, tokenizer_place(model)):
         return Numbering("vocab_size", torch.tensor(numbers, dtype=torch.long), count)
     theirs, ours = vocabulary_at(place, count), vocabulary_at(tokenizer_place(model), len(numbers))
     lacked, unknown = (
@@ -101,7 +101,7 @@ def _tokens_at(place: str) -> dict[str, int]:
         return transformers.PreTrainedTokenizerFast(tokenizer_file=str(file)).get_vocab()
 
 
-def _have_same_files(first: str, second: str) -> bool:
+def have_same_files(first: str, second: str) -> bool:
     """Then neither tokenizer need be loaded."""
     if first == second or not first or not second:
         return True

@@ -13,9 +13,11 @@ from basinscope.weights.pretrained.adapters import plain_layer_name, unloaded
 from basinscope.weights.pretrained.numbering import (
     axes_of,
     configured_tokens,
+    have_same_files,
     token_count,
     token_numbering,
     tokenizer_place,
+    vocabulary_at,
 )
 from basinscope.weights.pretrained.parts import (
     active_adapters,
@@ -36,6 +38,7 @@ def make_room(model: Any, names: Iterable[str]) -> None:
     for name in names:
         if _has_more_tokens(name, model):
             _grow(model, name)
+        _name_spare_rows(network_in(model)[1], name)
         found = loading.file_of(name, "adapter_config.json") or loading.file_of(name, "config.json")
         if found and _unties(found.parent, model):
             _untie_head(model)
@@ -53,6 +56,17 @@ def widened(model: nn.Module, checkpoints: Sequence[Any]) -> nn.Module | None:
     if is_untied:
         _untie_head(other)
     return other
+
+
+def _name_spare_rows(model: Any, name: str) -> None:
+    """Take over a tokenizer that adds tokens in rows which the model has and does not use."""
+    if pretrained_in(model)[1] is not model or not (rows := token_count(model)):
+        return
+    if have_same_files(name, tokenizer_place(model)):
+        return
+    ours, theirs = vocabulary_at(tokenizer_place(model), rows), vocabulary_at(name, 2 * rows)
+    if ours and ours.items() < theirs.items() and max(theirs.values()) < rows:
+        model.tokenizer_name_or_path = loading.place_of(name)
 
 
 def _untie_head(model: nn.Module) -> None:
