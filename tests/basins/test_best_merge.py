@@ -242,7 +242,7 @@ def test_each_task_keeps_its_specialist(tmp_path):
     ]
     assert result.task_score.sel(candidate="RegMean").max() < 1e-3
     assert result.test_score.sel(finalist="merge").max() < 1e-3 < result.gain_low
-    assert float(result.gain) == pytest.approx(float(result.task_gain.mean()))
+    assert float(result.gain) == pytest.approx(float(result.task_gain @ result.loss_weight) / 2)
     assert b"tensor body.weight" in result.recipe_tensors.values.tobytes()
     assert_repeats(best, model, *tuned)
     bs.report(result, tmp_path / "report.html")
