@@ -30,6 +30,9 @@ def inspect(
     source: Source,
     checkpoint: options.Checkpoint = None,
     out: options.Folder = Path("basinscope-inspect"),
+    stages: Annotated[
+        str | None, typer.Option(help="Measure only these, such as problems,sharpness.")
+    ] = None,
     budget: options.Budget = "5m",
     optimizer: Annotated[
         Path | None, typer.Option(help="A file with the optimizer's state, if it is kept apart.")
@@ -59,6 +62,7 @@ def inspect(
     tree = bs.inspect(
         objective,
         specs.load_checkpoint(checkpoint, source, objective),
+        stages=None if stages is None else [name.strip() for name in stages.split(",")],
         budget=time.seconds,
         examples=source.examples,
         optimizer=optimizer,

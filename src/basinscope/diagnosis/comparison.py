@@ -21,6 +21,7 @@ from basinscope.findings.merges import with_gain
 from basinscope.findings.sharpness import TIE, SharpnessRanking
 from basinscope.findings.verdicts import RELATIONS, SAME, SAME_BASIN
 from basinscope.jobs.job import RunOptions, run_job
+from basinscope.jobs.stages import LeftOut
 from basinscope.objective.landscape import Landscape, landscape_of
 from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
@@ -224,7 +225,7 @@ def _plane(
     landscape: Landscape, named: list[NamedWeights], pair: Pair, plan: Plan, stages: StageResults
 ) -> None:
     if not (affordable := plan.allowed("plane")):
-        plan.left_out.append("the plane")
+        plan.left_out.append(LeftOut("the plane"))
         return
     subset = landscape.variant(examples=plan.steps["plane"].examples, held_out=False)
     grid = planning.grid_for(affordable)

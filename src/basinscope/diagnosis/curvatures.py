@@ -17,6 +17,7 @@ from basinscope.diagnosis.planning import Plan
 from basinscope.diagnosis.trees import StageResults
 from basinscope.errors import BasinscopeError
 from basinscope.findings.points import Advice
+from basinscope.jobs.stages import LeftOut
 from basinscope.linalg.lanczos import Goal
 from basinscope.objective.gradient_check import where_gradients_hold
 from basinscope.objective.landscape import Landscape
@@ -30,7 +31,7 @@ PLAIN_DESCENT = UpdateRule("plain gradient descent (SGD without momentum)", math
 class HessianAtPoint:
     """Builds the Hessian on any examples, over the parameters whose gradient can be trusted."""
 
-    def __init__(self, point: NamedWeights, matrix: MatrixOptions, left_out: list[str]) -> None:
+    def __init__(self, point: NamedWeights, matrix: MatrixOptions, left_out: list[LeftOut]) -> None:
         self._point, self._matrix, self._left_out = point, matrix, left_out
         self._names: list[str] | None = None
 
@@ -43,7 +44,10 @@ class HessianAtPoint:
         if mismatch is not None:
             self._names = list(operator.names)
             self._left_out.append(
-                f"the curvature of {mismatch.modules}, whose gradient is not the slope of the loss"
+                LeftOut(
+                    f"the curvature of {mismatch.modules}",
+                    "its gradient is not the slope of the loss",
+                )
             )
         return operator
 
@@ -88,7 +92,7 @@ class CurvatureAtPoint:
             if all(roots.get(name) == 1 for name in self._here.layout.names):
                 return advice_for(rule, plain)
         if not (most := self._plan.allowed("optimizer's sharpness") if rule.adaptive else 30):
-            self._plan.left_out.append(f"the limit for {rule.name}")
+            self._plan.left_out.append(LeftOut(f"the limit for {rule.name}"))
             return advice_for(PLAIN_DESCENT, plain)
 
         def scaled() -> xr.Dataset:
@@ -117,7 +121,7 @@ def _eigenvalues(operator: Curvature, goal: Goal, products: int) -> xr.Dataset:
 
 
 def users_optimizer(
-    given: OptimizerState | None, weights: Weights, model: nn.Module, notes: list[str]
+    given: OptimizerState | None, weights: Weights, model: nn.Module, left_out: list[LeftOut]
 ) -> Preconditioner | None:
     """The optimizer that was passed, or else the one in the checkpoint, if its limit is known."""
     found: Preconditioner | None
@@ -129,10 +133,12 @@ def users_optimizer(
         try:
             found = Preconditioner(state, model) if state else None
         except BasinscopeError as error:
-            notes.append(f"the checkpoint's optimizer state, since {str(error).rstrip('.')}")
+            left_out.append(LeftOut("the checkpoint's optimizer state", str(error)))
             return None
     if found is not None and (not found.is_known or not found.ready):
-        notes.append("advice for your optimizer, which has no known limit or has taken no step")
+        left_out.append(
+            LeftOut("advice for your optimizer", "it has no known limit or has taken no step")
+        )
         return None
     return found
 

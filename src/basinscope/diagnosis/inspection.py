@@ -1,7 +1,8 @@
 """`inspect`: the loss landscape around one checkpoint, and what it means for training."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from math import nan
+from math import isfinite, nan
 from typing import Any, Unpack, get_args
 
 import xarray as xr
@@ -20,6 +21,7 @@ from basinscope.findings import convergence, verdicts
 from basinscope.findings.convergence import Stationarity
 from basinscope.findings.points import Advice
 from basinscope.jobs.job import RunOptions, run_job
+from basinscope.jobs.stages import NOT_ASKED, LeftOut
 from basinscope.linalg.symmetric import NotFiniteError
 from basinscope.objective.gradient_check import GradientMismatchError
 from basinscope.objective.landscape import Landscape, landscape_of
@@ -29,11 +31,26 @@ from basinscope.slices.subspaces import moving_names
 from basinscope.slices.surfaces import surface
 from basinscope.weights.points import NamedWeights, Weights, weights_name
 
+# Each stage's words, and its parts of the plan.
+_STAGES = {
+    "loss": ("the loss", ()),
+    "problems": ("the search for problems", ("problems",)),
+    "convergence": (
+        "the steps that give the verdict",
+        ("gradient step", "short runs", "negative curvature", "Gauss-Newton step"),
+    ),
+    "sharpness": ("the sharpness", ("extreme eigenvalues", "optimizer's sharpness")),
+    "layers": ("the curvature by layer", ("layers",)),
+    "density": ("the density", ("density",)),
+    "surface": ("the surface", ("surface",)),
+}
+
 
 def inspect(
     objective: Objective,
     weights: Weights = None,
     *,
+    stages: Sequence[str] | None = None,
     budget: float = 300,
     examples: int | None = None,
     optimizer: OptimizerState | None = None,
@@ -58,6 +75,10 @@ def inspect(
         The model, its loss and its data.
     weights
         A checkpoint's path, a state dict, a module, or None for the model's own weights.
+    stages
+        What to measure, of "loss", "problems", "convergence", "sharpness", "layers", "density"
+        and "surface"; by default all. What a stage needs is measured too. Without "convergence",
+        the verdict is "undecided".
     budget
         The seconds that the work is fitted to. What a verdict needs is always measured.
     examples
@@ -102,6 +123,14 @@ def inspect(
     """
     landscape = landscape_of(objective, weights)
     plan = Plan(landscape, budget, examples)
+    named = [stages] if isinstance(stages, str) else _STAGES if stages is None else stages
+    wanted = {"loss", *(one_of("A stage", name, _STAGES) for name in named)}
+    if wanted & {"convergence", "layers", "density"}:
+        wanted.add("sharpness")
+    for name, (words, parts) in _STAGES.items():
+        if name not in wanted:
+            plan.skipped.update(parts)
+            plan.left_out.append(LeftOut(words, NOT_ASKED))
     given = {"threshold": threshold, "saddle_ratio": saddle_ratio, "flat_ratio": flat_ratio}
     limits = {k: positive_number(k, value) for k, value in given.items() if value is not None}
     one_of("method", method, get_args(Method))
@@ -117,6 +146,8 @@ def inspect(
 
     options: dict[str, Any] = {"budget": budget, "examples": examples, **given, "method": method}
     options["the optimizer"] = scaling and str(scaling.rule)
+    if len(wanted) < len(_STAGES):
+        options["stages"] = sorted(wanted)
     return run_job(landscape, "inspect", {point.name: point}, options, work, **run)
 
 
@@ -140,22 +171,31 @@ class _Inspection:
         landscape, point, plan = self._landscape, self._point, self._plan
         plan.settle(landscape.job, lambda: plan_first_order(plan, landscape, point), "first plan")
         search = ProblemSearch(landscape, point, self._stages, plan.left_out)
-        search.run(plan.steps["loss"].examples, plan.steps["problems"].examples)
+        evaluated = landscape.variant(examples=plan.steps["loss"].examples)
+        loss = self._stages.measure("evaluation", lambda: evaluated.evaluate(point))["loss"]
+        if "problems" in plan.steps or not isfinite(loss):
+            examples = plan.steps.get("problems", plan.steps["loss"]).examples
+            search.run(plan.steps["loss"].examples, examples)
+        else:
+            search.is_complete = False
         hessian = HessianAtPoint(point, matrix, plan.left_out)
         try:
             if search.is_finite:
-                recovery = self._try_first_order_steps()
+                recovery = self._try_first_order_steps() if "gradient step" in plan.steps else None
                 plan.settle(
                     landscape.job, lambda: plan_curvature(plan, landscape, point, scaling, hessian)
                 )
-                self._measure_curvature(recovery, scaling, hessian)
+                if "extreme eigenvalues" in plan.steps:
+                    self._measure_curvature(recovery, scaling, hessian)
                 self._measure_surface()
         except NotFiniteError as error:
             used = max(step.examples for step in plan.steps.values())
             subset = landscape.variant(batchnorm="batch", examples=3 * used, held_out=False)
             search.explain_not_finite(subset, str(error))
-        except GradientMismatchError as error:  # Of every parameter.
-            plan.left_out.append(f"the curvature ({str(error).partition('. ')[0]})")
+        except GradientMismatchError:  # Of every parameter.
+            plan.left_out.append(
+                LeftOut("the curvature", "no parameter's gradient is the slope of the loss")
+            )
         results = self._stages.results
         return inspection_tree(point.name, search, self._known, self._advice, results, plan)
 
@@ -168,7 +208,7 @@ class _Inspection:
         return recovery
 
     def _measure_curvature(
-        self, recovery: Recovery, scaling: Preconditioner | None, hessian: HessianAtPoint
+        self, recovery: Recovery | None, scaling: Preconditioner | None, hessian: HessianAtPoint
     ) -> None:
         curvature = CurvatureAtPoint(self._landscape, hessian, self._plan, self._stages)
         if (ends := curvature.both_ends(self._known.saddle_ratio)) is None:
@@ -178,7 +218,7 @@ class _Inspection:
         self._known = replace(self._known, largest=largest, smallest=smallest, smallest_error=error)
         self._advice = curvature.advice(scaling)
         curvature.measure_layers()
-        if not (self._known.recovered_by(convergence.GRADIENT) or self._known.is_flat):
+        if recovery and not (self._known.recovered_by(convergence.GRADIENT) or self._known.is_flat):
             curvature.release()
             self._try_second_order_steps(recovery, hessian)
         curvature.measure_density()

@@ -22,6 +22,8 @@ def plan_first_order(plan: Plan, landscape: Landscape, point: Point) -> None:
     # Each of the three parts of the examples is also checked and measured where it starts.
     search = Request("gradient step", "points", 0.4 * share, cell, 8, 3, False, overhead=13)
     plan.add(search, at_most=2048)
+    if search.name in plan.skipped:
+        return
     part = plan.steps[search.name].examples
     batch = run_batch_size(part)
     if landscape.has_batchnorm or not landscape.data.divisible:
@@ -40,7 +42,9 @@ def plan_curvature(
 ) -> None:
     alone = landscape.variant(held_out=False)
     cell = plan.seconds_per_point(alone, point)
-    product = planning.seconds_per_product(alone.variant(batchnorm="batch"), hessian, cell)
+    product = planning.PRODUCT_COST * cell
+    if "extreme eigenvalues" not in plan.skipped:
+        product = planning.seconds_per_product(alone.variant(batchnorm="batch"), hessian, cell)
     is_costly = planning.least_curvature(product) > planning.ALWAYS_SECONDS
     scaled = [Request("optimizer's sharpness", "products", 0.1, product, 30, 6, is_costly)]
     scaled *= scaling is not None and scaling.rule.adaptive

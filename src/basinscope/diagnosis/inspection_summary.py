@@ -18,6 +18,7 @@ from basinscope.findings.problem_rules import is_at_chance
 from basinscope.findings.problems import Problem, no_problem_finding, problem_finding
 from basinscope.findings.stability import stability_finding
 from basinscope.formats.summaries import to_json
+from basinscope.jobs.stages import LeftOut
 
 _ORDER = ("signals", "recovery", "surface", "eigenvalues", "preconditioned", "density", "layers")
 _OPTIONAL = {
@@ -50,9 +51,11 @@ def inspection_tree(
         findings.append(stability_finding(advice, measured))
     if search.is_finite:
         findings.append(loss_finding(results["evaluation"]))
-        plan.left_out += [words for key, words in _OPTIONAL.items() if key not in results]
+        named = {each.name for each in plan.left_out}
+        missing = (words for key, words in _OPTIONAL.items() if key not in results)
+        plan.left_out += [LeftOut(words) for words in missing if words not in named]
     else:
-        plan.left_out += ["all that needs a finite loss and gradient"]
+        plan.left_out += [LeftOut("all the rest", "it needs a finite loss and gradient")]
 
     gradient, best = stationarity.trials.get(convergence.GRADIENT), stationarity.best
     summary: dict[str, Any] = {

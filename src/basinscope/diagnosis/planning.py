@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from basinscope.curvature.operators import Curvature
+from basinscope.jobs.stages import LeftOut
 from basinscope.objective.job import Job
 from basinscope.objective.landscape import Landscape
 from basinscope.runtime.checks import positive_number, whole_number
@@ -84,7 +85,8 @@ class Plan:
         self._allowed: dict[str, int] = {}
         self._cell = 0.0
         self.steps: dict[str, Step] = {}
-        self.left_out: list[str] = []  # In words: what the budget or the model did not allow.
+        self.left_out: list[LeftOut] = []
+        self.skipped: set[str] = set()  # Requests that are not planned.
 
     @property
     def seconds_left(self) -> float:
@@ -104,7 +106,8 @@ class Plan:
             s["want"]["name"]: Step(Request(**s["want"]), s["examples"], s["count"]) for s in steps
         }
         self.steps = earlier | added
-        say(self._in_words(list(added.values()), is_first=not earlier))
+        if added:
+            say(self._in_words(list(added.values()), is_first=not earlier))
 
     def seconds_per_point(self, landscape: Landscape, point: Point) -> float:
         """Timed once, for all the parts of a plan."""
@@ -113,6 +116,8 @@ class Plan:
 
     def add(self, *requests: Request, at_most: int | None = None, whole: bool = False) -> None:
         """Plan measurements on one shared subset, or on the `whole` data."""
+        if not (requests := tuple(each for each in requests if each.name not in self.skipped)):
+            return
         pool = PLANNED_SHARE * max(self.seconds_left, 0)
         room = self._spare + pool * sum(request.share for request in requests)
         most = min(at_most or self.available, self.available)
@@ -146,7 +151,7 @@ class Plan:
 
     def allowed(self, name: str) -> int:
         """The planned count, cut down if the work has fallen behind. It is decided once."""
-        if name not in self.steps:  # The plan was stored before there was such a step.
+        if name not in self.steps:
             return 0
         if name not in self._allowed:
             self._allowed[name] = self._job.remember(f"count {name}", lambda: self._fitting(name))

@@ -12,6 +12,7 @@ from basinscope.curvature.operators import Curvature, hessian
 from basinscope.diagnosis.planning import Plan, Request
 from basinscope.diagnosis.trees import StageResults
 from basinscope.errors import BasinscopeError
+from basinscope.jobs.stages import LeftOut
 from basinscope.linalg.lanczos import Goal
 from basinscope.objective.landscape import Landscape
 from basinscope.weights.points import NamedWeights
@@ -63,11 +64,11 @@ def measure_sharpness(
 ) -> Sharpness:
     """What the plan allows. The barriers stand without it, so an error only leaves it out."""
     if not (products := plan.allowed(_PLAIN)):
-        plan.left_out.append("the sharpness")
+        plan.left_out.append(LeftOut("the sharpness"))
         return Sharpness()
     # A job that was planned without the second kind goes on as it began.
     if not (free_products := _SCALE_FREE in plan.steps and plan.allowed(_SCALE_FREE)):
-        plan.left_out.append("the sharpness that ignores rescaling")
+        plan.left_out.append(LeftOut("the sharpness that ignores rescaling"))
     examples, found = plan.steps[_PLAIN].examples, Sharpness()
     training = landscape.variant(batchnorm="batch", examples=examples, held_out=False)
 
@@ -83,7 +84,7 @@ def measure_sharpness(
         for number, point in enumerate(named, start=1):
             measure(number, point)
     except BasinscopeError as error:
-        plan.left_out.append(f"the sharpness ({str(error).rstrip('.')})")
+        plan.left_out.append(LeftOut("the sharpness", str(error)))
         found.scale_free.clear()
     stages.results |= found.leaves()
     return found if len(found.plain) == len(named) else Sharpness()

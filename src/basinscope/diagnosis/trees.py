@@ -82,5 +82,5 @@ def _coverage(plan: Plan) -> list[str]:
     least, most = min(taken), max(taken)
     used = f"{least:,}" if least == most else f"between {least:,} and {most:,}"
     subsets = [f"The measurements used {used} of the {plan.available:,} examples."]
-    omitted = [f"Left out: {'; '.join(plan.left_out)}."]
+    omitted = [f"Left out: {'; '.join(map(str, plan.left_out))}."]
     return subsets * (least < plan.available) + omitted * bool(plan.left_out)

@@ -1,0 +1,45 @@
+"""`inspect` measures the stages that are named, and claims nothing of the others."""
+
+import json
+
+import pytest
+
+import basinscope as bs
+from tests.cases import CASES
+
+
+def inspected(stages, **options):
+    return bs.inspect(CASES["mlp"]().objective(), stages=stages, budget=1e5, examples=24, **options)
+
+
+@pytest.mark.parametrize(
+    ("stage", "leaves", "topics"),
+    [
+        ("loss", set(), {"Loss"}),
+        ("problems", {"signals"}, {"Loss", "Problems"}),
+        ("sharpness", {"eigenvalues"}, {"Loss", "Sharpness"}),
+        (
+            "convergence",
+            {"descent", "recovery", "eigenvalues"},
+            {"Loss", "Sharpness", "Convergence"},
+        ),
+    ],
+)
+def test_only_a_named_stage_and_what_it_needs_are_measured(stage, leaves, topics):
+    tree = inspected([stage])
+    findings = json.loads(tree.attrs["summary"])["findings"]
+    assert set(tree.children) == {"evaluation", *leaves}
+    assert {finding["topic"] for finding in findings} == topics
+    assert (tree.attrs["verdict"] == "undecided") == (stage != "convergence")
+    assert "the surface (not asked for)" in findings[-1]["caveats"][-1]
+
+
+def test_an_unknown_stage_is_refused_with_the_names():
+    with pytest.raises(bs.BasinscopeError, match=r"'problem'; choose from 'loss', 'problems'"):
+        inspected(["problem"])
+
+
+def test_a_result_of_some_stages_does_not_pass_for_one_of_all(tmp_path):
+    inspected(["loss"], out=tmp_path / "a.nc")
+    with pytest.raises(bs.BasinscopeError, match="other work: stages was"):
+        inspected(None, out=tmp_path / "a.nc")
