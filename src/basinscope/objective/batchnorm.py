@@ -28,7 +28,7 @@ def named_norm_layers(module: nn.Module) -> dict[str, Any]:
         name: layer
         for name, layer in module.named_modules()
         if isinstance(layer, BatchNorm)
-        or (_is_scripted(layer) and "BatchNorm" in layer.original_name)  # type: ignore[operator]
+        or (_is_scripted(layer) and "BatchNorm" in layer.original_name)
     }
 
 
