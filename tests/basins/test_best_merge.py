@@ -13,7 +13,6 @@ from torch import nn
 
 import basinscope as bs
 from basinscope.basins.merging import search
-from basinscope.basins.merging.gains import mean_gain, paired_gain
 from basinscope.basins.merging.regmean import regmean
 from basinscope.basins.merging.task_vectors import dare, ties
 from basinscope.basins.merging.tasks import task_of
@@ -125,7 +124,7 @@ def wrong(output, target):
 
 
 @pytest.mark.parametrize("metric", ["loss", "accuracy", "wrong"])
-def test_the_gain_has_the_interval_of_a_paired_t_test(metric):
+def test_the_gain_has_the_interval_of_a_paired_t_test_made_longer_on_the_skewed_side(metric):
     inputs = torch.randn(300, 2)  # Ninety are reported on, each a group of its own.
     model, data = nn.Linear(2, 2, bias=False), (inputs, (inputs.sum(1) > 0).long())
     objective = bs.Objective(model, F.cross_entropy, data, metrics={"wrong": wrong})
@@ -141,17 +140,11 @@ def test_the_gain_has_the_interval_of_a_paired_t_test(metric):
         return (each if metric == "loss" else wrong(logits, labels)).double()
 
     result = best.result
-    test = stats.ttest_rel(cost(given[result.finalist_name[0].item()]), cost(best))
-    assert result.verdict == "better"
-    assert [result.gain_low, result.gain_high] == pytest.approx(test.confidence_interval(), 1e-4)
-
-
-def test_the_interval_over_several_tasks_is_that_of_welch():
-    a, b = np.random.default_rng(0).normal(size=(2, 30))
-    a, b = 5 * a[:8], b + 1
-    gains = [paired_gain(x.mean(), x, np.full(len(x), 1 / len(x))) for x in (a, b)]
-    expected = stats.ttest_ind(a / 2, -b / 2, equal_var=False).confidence_interval()
-    assert mean_gain(gains).interval() == pytest.approx(expected)
+    falls = (cost(given[result.finalist_name[0].item()]) - cost(best)).numpy()
+    low, high = stats.ttest_1samp(falls, 0).confidence_interval()
+    assert result.verdict == "better" and stats.skew(falls) > 0
+    assert [result.gain, result.gain_low] == pytest.approx([falls.mean(), low], 1e-4)
+    assert high < result.gain_high < high + (high - low) / 2
 
 
 def test_every_shared_case_gives_weights_that_load_and_a_recipe_that_repeats(case):

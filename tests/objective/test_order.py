@@ -12,8 +12,9 @@ import basinscope as bs
 from basinscope.basins.merging.averaging import averaging_gain
 from basinscope.basins.merging.tasks import task_of
 from basinscope.batches.frozen import store
-from basinscope.diagnosis.trials import disjoint_parts, paired_gain
+from basinscope.diagnosis.trials import disjoint_parts
 from basinscope.objective import batchnorm
+from basinscope.objective.gains import gain
 from basinscope.objective.landscape import landscape_of
 from basinscope.training.minibatches import Examples
 
@@ -193,7 +194,7 @@ def test_copies_do_not_narrow_the_interval_of_a_gain(models):
         landscape = landscape_of(bs.Objective(models[0], F.cross_entropy, data))
         points = {name: landscape.point(model) for name, model in zip("ab", models, strict=True)}
         ends = (landscape.measure(point)[""] for point in points.values())
-        gains = paired_gain(*ends, landscape.data), averaging_gain(landscape, points)
-        return [gain.high - gain.low for gain in gains]
+        gains = gain(*ends, landscape.data), averaging_gain(landscape, points).gain
+        return [each.high - each.low for each in gains]
 
     assert widths(10) == pytest.approx(widths(1), rel=0.02)

@@ -59,7 +59,7 @@ def test_the_interval_holds_for_all_points_at_once():
     for _ in range(200):
         units = generator.standard_normal((11, 40))
         units[[0, -1]] = 0
-        false_alarms += barrier(positions, units.mean(1), units, np.full(40, 1 / 40))[2] > 0
+        false_alarms += barrier(positions, units.mean(1), units, np.full(40, 1 / 40))[0].low > 0
     assert 1 <= false_alarms <= 12
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from basinscope.curvature.operators import Curvature
 from basinscope.curvature.sketches import SketchedProducts
 from basinscope.linalg import sampling
-from basinscope.linalg.hutchinson import Estimate, block_sums
+from basinscope.linalg.hutchinson import ProbeMean, block_sums
 from basinscope.linalg.lanczos import Eigenpairs, Goal
 from basinscope.linalg.sampling import Population
 from basinscope.linalg.symmetric import inner_products, multiply, norm, require_finite
@@ -123,7 +123,7 @@ class GroupedProbes:
         self._forms.append(forms)
         return require_finite(products)
 
-    def population(self, estimate: Estimate) -> Population:
+    def population(self, estimate: ProbeMean) -> Population:
         if note := self._operator.why_no_groups():
             return Population.unknown(estimate.value.shape, note)
         forms = np.concatenate(self._forms, axis=1)

@@ -8,7 +8,7 @@ import xarray as xr
 from basinscope.curvature.layers import layer_names, layer_table
 from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
 from basinscope.curvature.population import GroupedProbes, with_population
-from basinscope.linalg.hutchinson import Estimate, block_traces, xtrace
+from basinscope.linalg.hutchinson import ProbeMean, block_traces, xtrace
 from basinscope.objective.objective import Objective
 from basinscope.runtime.checks import whole_number
 from basinscope.weights.points import Weights
@@ -101,7 +101,7 @@ def trace_of(
     return layer_table(table, operator, layers, "trace", options)
 
 
-def _table(estimate: Estimate, probe: GroupedProbes, dims: tuple[str, ...]) -> xr.Dataset:
+def _table(estimate: ProbeMean, probe: GroupedProbes, dims: tuple[str, ...]) -> xr.Dataset:
     errors = {f"trace_{part}": (dims, getattr(estimate, part)) for part in ("se", "low", "high")}
     table = xr.Dataset({"trace": (dims, estimate.value), **errors, "products": estimate.products})
     return with_population(table, probe.population(estimate), dims)

@@ -15,11 +15,12 @@ from basinscope.batches.frozen import count
 from basinscope.curvature.extremes import eigenpairs
 from basinscope.curvature.operators import Curvature
 from basinscope.diagnosis.problems.observed_pass import batches_within, gradients_of
-from basinscope.diagnosis.trials import disjoint_parts, paired_gain
+from basinscope.diagnosis.trials import disjoint_parts
 from basinscope.findings import convergence
 from basinscope.findings.convergence import Trial
 from basinscope.linalg.lanczos import Goal
 from basinscope.linalg.symmetric import NotFiniteError, inner_products, multiply, norm
+from basinscope.objective.gains import gain
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import Measurement
 from basinscope.objective.provenance import labelled
@@ -259,7 +260,7 @@ class Recovery:
                     length = next_length({t: each.loss for t, each in line.items()}, longest)
                     advance()
         after = shown_before if weights is None else self._showing.measure(weights)[""]
-        gain = paired_gain(shown_before, after, self._showing.data)
+        shown = gain(shown_before, after, self._showing.data)
         samples, lengths = Samples(len(lines[best[0]])), sorted(lines[best[0]])
         for place, length in enumerate(lengths):
             samples.put(place, {"": lines[best[0]][length]})
@@ -268,10 +269,7 @@ class Recovery:
             length=best[1],
             expected=before.loss - lowest,
             start_loss=(before.loss + shown_before.loss) / 2,
-            gain=gain.value,
-            gain_se=gain.se,
-            gain_low=gain.low,
-            gain_high=gain.high,
+            **shown.variables("gain"),
         )
 
 

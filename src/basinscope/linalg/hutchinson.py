@@ -84,7 +84,7 @@ def _unit(columns: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class ProbeMean:
     """A mean over probes, its standard error and its 95% interval."""
 
     value: np.ndarray
@@ -94,7 +94,7 @@ class Estimate:
     products: int
 
     @classmethod
-    def of(cls, samples: np.ndarray, products: int, shared: float = 0.0) -> "Estimate":
+    def of(cls, samples: np.ndarray, products: int, shared: float = 0.0) -> "ProbeMean":
         """`shared` is the mean's variance that their spread does not show."""
         value = samples.mean(axis=0)
         se = np.sqrt(samples.var(axis=0, ddof=1) / len(samples) + shared)
@@ -102,7 +102,7 @@ class Estimate:
         return cls(value, se, value - reach, value + reach, products)
 
     @classmethod
-    def exact(cls, value: np.ndarray, products: int) -> "Estimate":
+    def exact(cls, value: np.ndarray, products: int) -> "ProbeMean":
         return cls(value, np.zeros_like(value), value, value, products)
 
 
@@ -114,7 +114,7 @@ def xtrace(
     deadline: float | None = None,
     seed: int = 0,
     probe: Probe | None = None,
-) -> Estimate:
+) -> ProbeMean:
     """tr(A) = tr(QᵀAQ) + E[zᵀAz], Q spanning a sketch of A, and z probing what Q leaves.
 
     Each vector of the sketch serves as a probe too, for two products in all. The sketch shrinks
@@ -122,7 +122,7 @@ def xtrace(
     """
     probe = probe or partial(multiply, matrix)
     if matrix.size <= products:
-        return Estimate.exact(_numpy(_diagonal(matrix, probe).sum()), matrix.size)
+        return ProbeMean.exact(_numpy(_diagonal(matrix, probe).sum()), matrix.size)
     generator = torch.Generator().manual_seed(seed)
     room = vectors_within(matrix, memory)
     rank = min(products // 2, room // 4)
@@ -139,7 +139,7 @@ def xtrace(
         found = multiply(matrix, probes) if rank else probe(probes)
         samples.append(known + _numpy(found.mul_(probes).sum(1)))
     every = np.concatenate(samples)
-    return Estimate.of(every, rank + len(every), covariance * (rank / len(every)) ** 2)
+    return ProbeMean.of(every, rank + len(every), covariance * (rank / len(every)) ** 2)
 
 
 def _sketched(
@@ -178,7 +178,7 @@ def block_traces(
     deadline: float | None = None,
     seed: int = 0,
     probe: Probe | None = None,
-) -> Estimate:
+) -> ProbeMean:
     """The trace of each diagonal block, given by its spans, and last that of the whole matrix.
 
     For z of independent signs, z ⊙ Az has the diagonal of A as its mean (Bekas et al., 2007),
@@ -190,14 +190,14 @@ def block_traces(
 
     probe = probe or partial(multiply, matrix)
     if matrix.size <= products:
-        return Estimate.exact(totals(_diagonal(matrix, probe)[None])[0], matrix.size)
+        return ProbeMean.exact(totals(_diagonal(matrix, probe)[None])[0], matrix.size)
     generator = torch.Generator().manual_seed(seed)
     samples = []
     for count in _batches(products, vectors_within(matrix, memory), deadline):
         probes = signs(matrix, count, generator)
         samples.append(totals(probe(probes).mul_(probes)))
     traces = np.concatenate(samples)
-    return Estimate.of(traces, len(traces))
+    return ProbeMean.of(traces, len(traces))
 
 
 def block_sums(blocks: Sequence[Sequence[slice]], rows: Tensor) -> Tensor:

@@ -12,6 +12,37 @@ from scipy.special import stdtrit
 
 
 @dataclass(frozen=True)
+class Estimate:
+    """A value with its standard error and its 95% interval, which are NaN where unknown."""
+
+    value: float
+    se: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(
+        cls,
+        value: float,
+        deviations: np.ndarray,
+        freedom: float,
+        *,
+        copies: np.ndarray | float = 1.0,
+        among: int = 1,
+    ) -> "Estimate":
+        """Of a mean, allowing for skew. The interval holds for all `among` such means at once."""
+        se = float(np.sqrt((copies * np.square(deviations)).sum()))
+        factor = float(stdtrit(freedom, 1 - 0.025 / among))
+        down, up = map(float, skewed_reach(deviations, factor, copies))
+        return cls(value, se, value - down * se, value + up * se)
+
+    def variables(self, name: str) -> dict[str, float]:
+        """Under the names that a result gives them."""
+        ends = {f"{name}_low": self.low, f"{name}_high": self.high}
+        return {name: self.value, f"{name}_se": self.se, **ends}
+
+
+@dataclass(frozen=True)
 class Population:
     """Values on the distribution, with 95% intervals. `note` says why some or all are NaN."""
 
@@ -42,17 +73,20 @@ def group_deviations(parts: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.asarray((parts - expected) / np.sqrt(1 - weights @ weights))
 
 
-def skewed_reach(deviations: np.ndarray, factor: float) -> tuple[np.ndarray, np.ndarray]:
+def skewed_reach(
+    deviations: np.ndarray, factor: float, copies: np.ndarray | float = 1.0
+) -> tuple[np.ndarray, np.ndarray]:
     """How many standard errors an interval for a mean reaches down and up; `factor` at least.
 
     Where a few examples carry the mean, a sample that lacks them has both a low mean and a small
     error. The cubic transformation of Hall (1992) lengthens the side on which they lie.
+    `copies` says how many of the deviations each one is tied to, itself included.
     """
-    length = np.linalg.norm(deviations, axis=0)
-    skew = ((deviations / np.where(length > 0, length, 1)) ** 3).sum(axis=0)
+    length = np.sqrt((copies * np.square(deviations)).sum(axis=0))
+    skew = (copies**2 * (deviations / np.where(length > 0, length, 1)) ** 3).sum(axis=0)
 
     def reach(skew: np.ndarray) -> np.ndarray:
-        skew = skew.clip(min=1e-6)
+        skew = skew.clip(1e-6, 1)
         return np.asarray(3 / skew * (1 - np.cbrt(1 - skew * (factor + skew / 6))))
 
     return reach(-skew), reach(skew)

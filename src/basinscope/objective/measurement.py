@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from basinscope.batches.frozen import FrozenData
-from basinscope.linalg.sampling import skewed_reach, t_factor
+from basinscope.linalg.sampling import Estimate
 
 Array = NDArray[np.float64]
 
@@ -35,14 +34,6 @@ def standard_error(values: Array, shares: Array) -> Array:
         return np.asarray(np.sqrt(np.square(influence(values, shares)).sum(-1)))
 
 
-def error_with_copies(values: Array, shares: Array, data: FrozenData | None) -> tuple[float, float]:
-    """`standard_error` and the independent units behind it, where copies are no new evidence."""
-    se = float(standard_error(values, shares))
-    if data is None:
-        return se, len(shares)
-    return se * data.repetition**0.5, min(len(shares), data.units / data.repetition)
-
-
 @dataclass(frozen=True)
 class Measurement:
     """The objective at one point, on one set of data."""
@@ -51,20 +42,22 @@ class Measurement:
     values: Array  # The loss of each unit: an example, or else a batch.
     shares: Array
 
+    @classmethod
+    def of(cls, values: Array, shares: Array, loss: float | None = None) -> "Measurement":
+        """Of a loss alone, which by default is their weighted sum."""
+        return cls({"loss": float(values @ shares) if loss is None else loss}, values, shares)
+
     @property
     def loss(self) -> float:
         return self.scalars["loss"]
 
     def interval(self) -> tuple[float, float]:
         """The loss's 95% interval, which is longer on the side where a few large losses lie."""
-        se = self.scalars["loss_se"]
-        if not np.isfinite(se):
+        if not np.isfinite(self.scalars["loss_se"]):
             return np.nan, np.nan
-        down, up = skewed_reach(influence(self.values, self.shares), t_factor(len(self.shares)))
-        low = self.loss - float(down) * se
-        return max(low, 0) if min(self.values.min(), self.loss) >= 0 else low, self.loss + float(
-            up
-        ) * se
+        found = Estimate.of(self.loss, influence(self.values, self.shares), len(self.shares) - 1)
+        is_positive = min(self.values.min(), self.loss) >= 0
+        return max(found.low, 0) if is_positive else found.low, found.high
 
 
 def named_scalars(measurements: Mapping[str, Measurement]) -> dict[str, float]:

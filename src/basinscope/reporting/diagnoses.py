@@ -98,9 +98,12 @@ def _reading(result: xr.Dataset, layers: list[str]) -> str:
 
 
 def recovery_panels(result: xr.Dataset) -> list[Panel]:
-    gains, limit = result["gain"].values, scalar(result, "threshold")
-    margins = result["gain_high"].values - gains
-    bars = [Bar(*row) for row in zip(names(result, "trial"), gains, margins, strict=True)]
+    limit = scalar(result, "threshold")
+    columns = (result[name].values for name in ("gain", "gain_low", "gain_high"))
+    bars = [
+        Bar(step, gain, ends=(low, high))
+        for step, gain, low, high in zip(names(result, "trial"), *columns, strict=True)
+    ]
     shown = "examples that had no part in it" if result["held_apart"] else "the same examples"
     reading = (
         f"Each bar is what one kind of step recovered of a loss of {number(result['loss'])}, on "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from basinscope.linalg.sampling import skewed_reach
+from basinscope.linalg.sampling import Estimate, skewed_reach
 from basinscope.objective.measurement import Array, Measurement, influence, named_scalars
 
 _DRAWS = 20_000
@@ -76,37 +76,34 @@ def path_dataset(samples: Samples, dim: str, positions: Array) -> xr.Dataset:
     for prefix, by_cell in samples.units.items():
         loss = samples.scalars[f"{prefix}loss"]
         units = np.stack([by_cell[int(cell)] for cell in cells])
-        *figures, where = barrier(positions[cells], loss[cells], units, samples.shares[prefix])
-        names = ("barrier", "barrier_se", "barrier_low", "barrier_high")
-        result = result.assign({prefix + n: value for n, value in zip(names, figures, strict=True)})
+        height, where = barrier(positions[cells], loss[cells], units, samples.shares[prefix])
+        result = result.assign(height.variables(f"{prefix}barrier"))
         result[f"{prefix}barrier_{dim}"] = where
     return result
 
 
-def barrier(
-    positions: Array, loss: Array, units: Array, shares: Array
-) -> tuple[float, float, float, float, float]:
+def barrier(positions: Array, loss: Array, units: Array, shares: Array) -> tuple[Estimate, float]:
     """The greatest height of the loss above the chord from 0 to 1 (Entezari et al., 2022).
 
-    Returns it with its standard error, its 95% interval and its position. Errors come from
-    each unit's own height above its own chord, and the interval holds for all positions at once,
-    since the highest was picked by looking. It is longer on the side where a few units lie far out.
+    Returns it with its position. Errors come from each unit's own height above its own chord,
+    and the interval holds for all positions at once, since the highest was picked by looking.
+    It is longer on the side where a few units lie far out.
     """
     inside = (positions >= 0) & (positions <= 1)
     positions, loss, units = positions[inside], loss[inside], units[inside]
     if len(positions) < 2 or positions[0] != 0 or positions[-1] != 1:
-        return (np.nan,) * 5
+        return Estimate(np.nan, np.nan, np.nan, np.nan), np.nan
     with np.errstate(invalid="ignore"):
         height = loss - (1 - positions) * loss[0] - positions * loss[-1]
     peak = int(np.argmax(height))
     if not np.isfinite(height[peak]):
-        return float(height[peak]), np.nan, np.nan, np.nan, float(positions[peak])
+        return Estimate(float(height[peak]), np.nan, np.nan, np.nan), float(positions[peak])
     chords = np.outer(1 - positions, units[0]) + np.outer(positions, units[-1])
     parts = influence(units - chords, shares)
     errors = np.linalg.norm(parts, axis=1)
     down, up = skewed_reach(parts.T, _simultaneous_factor(parts, errors))
     low, high = float(np.max(height - down * errors)), float(np.max(height + up * errors))
-    return float(height[peak]), float(errors[peak]), low, high, float(positions[peak])
+    return Estimate(float(height[peak]), float(errors[peak]), low, high), float(positions[peak])
 
 
 def _simultaneous_factor(parts: Array, errors: Array) -> float:

@@ -10,7 +10,6 @@ import numpy as np
 import xarray as xr
 
 from basinscope.basins.merging.adapters import sharing_factors
-from basinscope.basins.merging.gains import paired_gain
 from basinscope.basins.merging.reading import Reader
 from basinscope.basins.repair import Repair
 from basinscope.basins.symmetry.alignment import (
@@ -21,7 +20,10 @@ from basinscope.basins.symmetry.alignment import (
     finite_points,
 )
 from basinscope.errors import BasinscopeError, BasinscopeWarning
+from basinscope.linalg.sampling import Estimate
+from basinscope.objective.gains import gain
 from basinscope.objective.landscape import HELD_OUT, Landscape, landscape_of
+from basinscope.objective.measurement import Measurement
 from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import one_of
@@ -149,15 +151,13 @@ def _losses(
     found = _against_best_parent(landscape, samples, list(parents))
     if found.is_worse:
         warnings.warn(
-            f"The merge is worse than its parent {found.best}: its {'held-out ' * found.held_out}"
-            f"loss is {found.loss:.3g} against {found.best_loss:.3g}. "
+            f"The merge is worse than its parent {found.best}: its {found.measure} "
+            f"is {found.loss:.3g} against {found.best_loss:.3g}. "
             "Use that parent, or search for a better merge with best_merge or merge --best.",
             BasinscopeWarning,
             stacklevel=3,
         )
-    return result.assign(
-        gain=found.gain, gain_se=found.se, gain_low=found.low, gain_high=found.high
-    )
+    return result.assign(found.gain.variables("gain"))
 
 
 @dataclass(frozen=True)
@@ -168,20 +168,17 @@ class AveragingGain:
     best: str
     best_loss: float
     loss: float
-    gain: float
-    se: float
-    low: float
-    high: float
-    held_out: bool
+    gain: Estimate
+    measure: str  # "loss" or "held-out loss".
 
     @property
     def is_better(self) -> bool:
-        return self.low > _ROUNDING * abs(self.best_loss)
+        return self.gain.low > _ROUNDING * abs(self.best_loss)
 
     @property
     def is_worse(self) -> bool:
         diverged = np.isfinite(self.best_loss) and not np.isfinite(self.loss)
-        return bool(diverged or self.high < -_ROUNDING * abs(self.best_loss))
+        return bool(diverged or self.gain.high < -_ROUNDING * abs(self.best_loss))
 
 
 def averaging_gain(landscape: Landscape, parents: Mapping[str, Point]) -> AveragingGain:
@@ -199,8 +196,15 @@ def _against_best_parent(
     loss, units = samples.scalars[f"{prefix}loss"].tolist(), samples.units[prefix]
     data = landscape.held_out if prefix else landscape.data
     best = int(np.nan_to_num(loss[: len(parents)], nan=np.inf).argmin())
-    with np.errstate(invalid="ignore"):
-        differences = units[best] - units[len(loss) - 1]
-        gain = paired_gain(loss[best] - loss[-1], differences, samples.shares[prefix], data)
-    figures = loss[best], loss[-1], gain.value, gain.se, *gain.interval(among=len(parents))
-    return AveragingGain(parents, parents[best], *figures, held_out=bool(prefix))
+    before, after = (
+        Measurement.of(units[index], samples.shares[prefix], loss[index])
+        for index in (best, len(loss) - 1)
+    )
+    return AveragingGain(
+        parents=parents,
+        best=parents[best],
+        best_loss=before.loss,
+        loss=after.loss,
+        gain=gain(before, after, data, among=len(parents)),
+        measure="held-out loss" if prefix else "loss",
+    )

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
-from basinscope.basins.merging.gains import Gain, mean_gain, paired_gain
 from basinscope.basins.merging.reading import Reader
 from basinscope.basins.merging.search import SINGLE, Candidate, Search, best_of
-from basinscope.basins.merging.tasks import Metric, by_unit
+from basinscope.basins.merging.tasks import Metric, with_cost
+from basinscope.linalg.sampling import Estimate
+from basinscope.objective.gains import Paired, mean_gain
 from basinscope.objective.measurement import Measurement
 
 
@@ -19,21 +19,18 @@ def final_test(search: Search, reader: Reader) -> tuple[Candidate, xr.Dataset]:
     merge = best_of([each for each in search.candidates if each.method != SINGLE])
     specialists = [search.singles[index] for index in search.specialists()]
 
-    def tested(candidate: Candidate) -> list[Any]:
+    def tested(candidate: Candidate) -> list[tuple[Measurement, Measurement]]:
         point = search.point(candidate.mixture, candidate.fresh)
         # In the precision in which it is returned. That also rounds an adapter that was folded.
         if search.base is None or candidate is not search.singles.get(search.base):
             point = reader.fitted(reader.state_dict(point, reader.dtypes), "The merge")
-        return [by_unit(report, point, metric.name) for report in reports]
+        return [with_cost(report, point, metric) for report in reports]
 
     before, after = tested(single), tested(merge)
-    found = [[measurement for measurement, *_ in side] for side in (before, after)]
-    differences = metric.sign * (metric.of(found[1]) - metric.of(found[0]))
-    gains = [
-        paired_gain(value, metric.sign * (new - old), shares, report.data)
-        for value, (_, old, shares), (_, new, _), report in zip(
-            differences, before, after, reports, strict=True
-        )
+    found = [[measurement for measurement, _ in side] for side in (before, after)]
+    pairs = [
+        Paired(old, new, report.data)
+        for (_, old), (_, new), report in zip(before, after, reports, strict=True)
     ]
     found.append(
         [
@@ -41,27 +38,22 @@ def final_test(search: Search, reader: Reader) -> tuple[Candidate, xr.Dataset]:
             for each, report, own in zip(specialists, reports, found[0], strict=True)
         ]
     )
-    weighted = zip(gains, search.score_weights.tolist(), strict=True)
-    gain = mean_gain([each._replace(value=w * each.value, se=w * each.se) for each, w in weighted])
+    gain = mean_gain(pairs, search.score_weights.tolist())
     wins = _wins(gain, was_chosen=merge.rank < single.rank)
-    verdict = "better" if gain.interval()[0] > 0 else "undecided" if wins else "no better merge"
+    verdict = "better" if gain.low > 0 else "undecided" if wins else "no better merge"
     winner, finalists = merge if wins else single, [[c] * len(reports) for c in (single, merge)]
+    by_task = [pair.gain.variables("task_gain") for pair in pairs]
     evidence = _finalists(metric, [*finalists, specialists], found).assign(
         {"chosen": winner.name, "verdict": verdict, "loss_weight": ("task", search.loss_weights)}
-        | {name: values[0] for name, values in _estimates("gain", [gain]).items()}
-        | {name: ("task", values) for name, values in _estimates("task_gain", gains).items()}
+        | gain.variables("gain")
+        | {name: ("task", [each[name] for each in by_task]) for name in by_task[0]}
     )
     return winner, evidence
 
 
-def _wins(gain: Gain, was_chosen: bool) -> bool:
+def _wins(gain: Estimate, was_chosen: bool) -> bool:
     """Beyond noise in the test, or else ahead both there and on the examples for choosing."""
-    return gain.interval()[0] > 0 or (gain.value > 0 and was_chosen)
-
-
-def _estimates(name: str, gains: list[Gain]) -> dict[str, Any]:
-    columns = np.array([(gain.value, gain.se, *gain.interval()) for gain in gains]).T
-    return {name + end: c for end, c in zip(("", "_se", "_low", "_high"), columns, strict=True)}
+    return gain.low > 0 or (gain.value > 0 and was_chosen)
 
 
 def _finalists(

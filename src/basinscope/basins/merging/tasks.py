@@ -150,11 +150,20 @@ def with_statistics(tasks: Sequence[Task], point: Point) -> Point:
 
 
 @torch.no_grad()
-def by_unit(landscape: Landscape, point: Point, metric: str) -> tuple[Measurement, Array, Array]:
-    """The measurement at `point`, and the metric on independent units with the share of each."""
+def with_cost(
+    landscape: Landscape, point: Point, metric: Metric
+) -> tuple[Measurement, Measurement]:
+    """The measurement at `point`, and the metric as a loss, on independent units of its own."""
     found = landscape.measure(point)[""]
-    if metric == "loss":
-        return found, found.values, found.shares
+    (score,) = metric.of([found]).tolist()
+    values, shares = found.values, found.shares
+    if metric.name != "loss":
+        values, shares = _by_group(landscape, metric.name)
+    return found, Measurement.of(-metric.sign * values, shares, -metric.sign * score)
+
+
+def _by_group(landscape: Landscape, metric: str) -> tuple[Array, Array]:
+    """The metric on groups of examples where the replica stands, and the share of each."""
     evaluator = landscape.evaluator()
     weights = evaluator.batch_weights
     if metric == "accuracy" and weights.per_example:
@@ -170,4 +179,4 @@ def by_unit(landscape: Landscape, point: Point, metric: str) -> tuple[Measuremen
             else:
                 units.append((float(right / total), float(total)))
     values, shares = np.array([unit for unit in units if unit[1]]).reshape(-1, 2).T
-    return found, values, shares if metric in weights.summed else shares / shares.sum()
+    return values, shares if metric in weights.summed else shares / shares.sum()

@@ -4,9 +4,10 @@ import xarray as xr
 from torch import Tensor
 
 from basinscope.diagnosis.problems.observed_pass import owner
-from basinscope.diagnosis.trials import disjoint_parts, paired_gain
+from basinscope.diagnosis.trials import disjoint_parts
 from basinscope.findings.problems import Problem, layers_in_words
 from basinscope.findings.words import number, with_error
+from basinscope.objective.gains import Paired
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.threshold import default_threshold
 from basinscope.weights.points import Point
@@ -24,7 +25,7 @@ def stale_statistics(landscape: Landscape, point: Point, signals: xr.Dataset) ->
     fitting, showing = disjoint_parts(stored, 2, stored.examples // 2) or (stored, stored)
     fresh = fitting.with_statistics(point)
     before, after = showing.measure(point)[""], showing.measure(fresh)[""]
-    gain = paired_gain(before, after, showing.data)
+    gain = Paired(before, after, showing.data).gain
     if gain.low <= 0:
         return None
     if not gain.value > _THRESHOLDS * default_threshold(
