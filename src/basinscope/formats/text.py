@@ -45,12 +45,14 @@ def encoding_of(content: bytes, path: Path) -> str:
         compat_names=False,
     )
     name = found["encoding"] or "utf-8"
+    if content.isascii():  # Such text is the same in every encoding that it could be taken for.
+        return name if name.startswith("utf") else "utf-8"
     if name not in _READ:
         raise BasinscopeError(
             f"{path} is not UTF-8 text. Save it as UTF-8, or name its encoding, as in "
             f"encoding=cp1252 or encoding={name}."
         )
-    if name == "cp1252" and not content.isascii():
+    if name == "cp1252":
         warnings.warn(
             f"{path} is not UTF-8, and was read as Windows-1252. If that is wrong, or to silence "
             "this, save it as UTF-8 or name its encoding, as in encoding=cp1252.",
