@@ -21,6 +21,11 @@ from .diagnosis.learning_rate.finder import find_learning_rate as find_learning_
 from .diagnosis.monitor.monitor import Monitor as Monitor
 from .errors import BasinscopeError as BasinscopeError
 from .errors import BasinscopeWarning as BasinscopeWarning
+from .findings.alarms import Alarm as Alarm
+from .findings.problems import Problem as Problem
+from .findings.problems import TriedFix as TriedFix
+from .findings.summary import Summary as Summary
+from .findings.summary import summary as summary
 from .formats.results import load as load
 from .formats.results import save as save
 from .objective.objective import Objective as Objective

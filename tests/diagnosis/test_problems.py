@@ -226,7 +226,7 @@ def test_a_broken_network_gets_a_report_without_good_news(name, tmp_path):
     build, kind, _ = BROKEN[name]
     tree = bs.inspect(build(), budget=1e5, out=tmp_path / "tree.nc")
     worst = json.loads(tree.attrs["problems"])[0]
-    assert (list(worst), worst["kind"]) == (["kind", "where", "evidence", "fix"], kind)
+    assert (list(worst), worst["kind"]) == (["kind", "where", "evidence", "fix", "tried"], kind)
     findings = [Finding(**each) for each in json.loads(tree.attrs["summary"])["findings"]]
     assert findings[0].action == worst["fix"]
     assert not any(each.tone == "good" or "training" in each.action for each in findings[1:])

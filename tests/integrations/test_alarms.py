@@ -282,7 +282,8 @@ def test_the_report_leads_with_the_alarm_and_draws_it(tmp_path):
     assert len(result.to_dataframe()) == 3
     bs.report(result, tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "At step 51, in layer 0, 85% of the units have died." in page
+    assert "Alarm at step 51: dead units in layer 0." in page
+    assert "85% of the units have died." in page
     assert "Updates by layer" in page and "update_ratio" not in page
     marks = [line for line in bs.plot(result).axes[0].lines if line.get_label() == "dead units"]
     assert list(marks[0].get_xdata()) == [51]

@@ -62,20 +62,12 @@ def measurement_summary(result: "xr.Dataset", file: Path) -> dict[str, Any]:
 
 
 def stdout_text(summary: Mapping[str, Any], last_line: str, as_json: bool) -> str:
-    """The answer, the other findings and the caveats as paragraphs, or the summary as JSON."""
+    """The findings as `bs.summary` prints them, or the summary as JSON."""
     from basinscope.findings.finding import Finding
-    from basinscope.findings.opening import Opening, caveats_of, wrapped
+    from basinscope.findings.opening import as_text
     from basinscope.formats.summaries import to_json
 
     if as_json:
         return to_json(summary)
-    findings = [Finding(**fields) for fields in summary["findings"]]
-    opening = Opening.of(findings)
-    said = [line for each in findings[: opening.findings] for line in wrapped(each.detail, "  ")]
-    paragraphs = [opening.lines, said]
-    for each in findings[opening.findings :]:
-        lines = wrapped(each.headline) + wrapped(each.action, "  ") + wrapped(each.detail, "  ")
-        paragraphs.append(lines)
-    if caveats := caveats_of(findings):
-        paragraphs.append(["Caveats", *(line for each in caveats for line in wrapped(each, "  "))])
-    return "\n\n".join([*("\n".join(lines) for lines in paragraphs if lines), last_line])
+    text = as_text([Finding(**fields) for fields in summary["findings"]])
+    return f"{text}\n\n{last_line}".lstrip()

@@ -58,7 +58,7 @@ def _answer(basins: list[list[str]], apart: list[Relation], worse: list[str]) ->
         if worse:
             return f"All {total} checkpoints share a basin, but {higher}."
         return f"All {total} checkpoints are in the same basin."
-    besides = f", and {higher}" * bool(worse)
+    besides = f", and {higher}" if worse else ""
     outside = [name for basin in basins[1:] for name in basin]
     if len(main) == 1:
         sure = all(each.barriers["line"].verdict == verdicts.DIFFERENT for each in apart)
@@ -77,7 +77,7 @@ def _answer(basins: list[list[str]], apart: list[Relation], worse: list[str]) ->
 
 def _sets(basins: list[list[str]]) -> str:
     shown = "; ".join(listed(basin) for basin in basins[:3])
-    return shown + f"; and {len(basins) - 3} more" * (len(basins) > 3)
+    return f"{shown}; and {len(basins) - 3} more" if len(basins) > 3 else shown
 
 
 def _within(relation: Relation, names: Iterable[str]) -> bool:

@@ -39,6 +39,19 @@ class Opening:
         return longer if len(longer.lines) <= MOST_LINES else self
 
 
+def as_text(findings: Sequence[Finding]) -> str:
+    """The answer, the other findings and the caveats, as paragraphs for a terminal."""
+    opening = Opening.of(findings)
+    said = [line for each in findings[: opening.findings] for line in wrapped(each.detail, "  ")]
+    paragraphs = [opening.lines, said]
+    for each in findings[opening.findings :]:
+        lines = wrapped(each.headline) + wrapped(each.action, "  ") + wrapped(each.detail, "  ")
+        paragraphs.append(lines)
+    if caveats := caveats_of(findings):
+        paragraphs.append(["Caveats", *(line for each in caveats for line in wrapped(each, "  "))])
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
 def wrapped(text: str, indent: str = "") -> list[str]:
     return textwrap.wrap(
         text, WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False

@@ -69,7 +69,7 @@ def _loss_range(result: xr.Dataset) -> Finding | None:
         "Surface",
         f"On the slice through {_subject(result)}, the loss runs from {number(finite.min())} "
         f"to {number(finite.max())}.",
-        f"{missing:,} of {loss.size:,} points have no finite loss." * bool(missing),
+        f"{missing:,} of {loss.size:,} points have no finite loss." if missing else "",
         caveats=[f"A slice shows {directions} of many, so it cannot show a minimum."],
     )
 
@@ -124,6 +124,16 @@ def _density(result: xr.Dataset) -> Finding:
     )
 
 
+def _alignment(result: xr.Dataset) -> Finding:
+    return Finding(
+        "Alignment",
+        f"Aligning {_subject(result)} moved {int(result['moved'].sum()):,} of "
+        f"{int(result['units'].sum()):,} units.",
+        f"The distance between their weights went from {number(result['distance_before'])} to "
+        f"{number(result['distance_after'])}.",
+    )
+
+
 # A slice that is not listed gets the range of its loss.
 _FINDING_OF: dict[str, Callable[[xr.Dataset], Finding | None]] = {
     "evaluation": loss_finding,
@@ -140,6 +150,7 @@ _FINDING_OF: dict[str, Callable[[xr.Dataset], Finding | None]] = {
     "trace": _trace,
     "spectrum": _spectrum,
     "density": _density,
+    "alignment": _alignment,
     "merge": merges.merge_finding,
     "best_merge": merges.best_merge_finding,
 }

@@ -81,7 +81,7 @@ def relation_findings(relation: Relation, *, recomputed: bool) -> list[Finding]:
     """The answer for two checkpoints, and what to do."""
     headline, tone = _ANSWERS[relation.verdict]
     if relation.is_blocked and "curve" not in relation.barriers:
-        aligned = ", also after alignment" * ("aligned" in relation.barriers)
+        aligned = ", also after alignment" if "aligned" in relation.barriers else ""
         headline, tone = f"A barrier separates {{}} on the straight line{aligned}.", "warning"
     evidence = " ".join([_evidence(relation.barriers), *relation.notes, *relation.untried])
     names = f"{relation.first} and {relation.second}"
@@ -100,7 +100,9 @@ def _averaging_finding(relation: Relation, *, recomputed: bool) -> Finding:
         advice, tone = SAFE, "good"
         if halfway["line"] > loss + max(line.threshold, *relation.end_errors):
             advice, tone = f"Keep {better}: it is better than their average.", "neutral"
-        detail += f", against {number(loss)} for {better}." + f" {REESTIMATE}" * recomputed
+        detail += f", against {number(loss)} for {better}."
+        if recomputed:
+            detail += f" {REESTIMATE}"
     elif relation.verdict == verdicts.SAME_AFTER_ALIGNMENT:
         advice = "Do not average them as they are: align them first."
         aligned = number(halfway.get("repaired", halfway["aligned"]))

@@ -1,6 +1,8 @@
 """A problem of a network: its kind, its modules, the evidence and the fix."""
 
-from collections.abc import Iterable, Sequence
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import xarray as xr
@@ -26,11 +28,67 @@ _UNTRIED = "A problem's fix is its usual remedy, and was not tried unless the ev
 
 
 @dataclass(frozen=True)
+class TriedFix:
+    """What a fix gained on examples that played no part in making it.
+
+    Parameters
+    ----------
+    change
+        What was changed, in words.
+    gain
+        How much lower the loss is with the change than without it.
+    low, high
+        The gain's 95% interval. It is NaN if the data gives only one loss.
+
+    Examples
+    --------
+    >>> bs.TriedFix("smaller weights in layer 3", gain=0.4, low=0.3, high=0.5).low > 0
+    True
+    """
+
+    change: str
+    gain: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class Problem:
+    """Something that is wrong with a network, with the evidence and the fix.
+
+    Parameters
+    ----------
+    kind
+        Its name, such as "dead units".
+    where
+        The names of the modules, the most affected first. None are named if all are meant.
+    evidence
+        What was seen.
+    fix
+        What to do about it.
+    tried
+        What the fix gained, or None if it was not tried.
+
+    Examples
+    --------
+    >>> dead = first | {"1.bias": first["1.bias"] - 100}
+    >>> bs.summary(bs.inspect(objective, dead, budget=1)).problems[0].where
+    ['1']
+    """
+
     kind: str
-    where: list[str]  # Names of modules. None are named if the whole network is meant.
-    evidence: str  # Its first sentence can stand alone.
+    where: list[str]
+    evidence: str
     fix: str
+    tried: TriedFix | None = None
+
+
+def problems_of(result: xr.Dataset | xr.DataTree) -> Iterator[Problem]:
+    for fields in json.loads(result.attrs.get("problems", "[]")):
+        if tried := fields.pop("tried", None):
+            # JSON has no NaN.
+            tried = TriedFix(**{k: math.nan if v is None else v for k, v in tried.items()})
+        yield Problem(**fields, tried=tried)
 
 
 def worst_first(problems: Iterable[Problem]) -> list[Problem]:
@@ -41,7 +99,7 @@ def layers_in_words(names: Sequence[str], most: int = 2) -> str:
     """As in "layer 3", or "layers conv1, conv2 and 4 more"."""
     if not names:
         return "the model's own forward or its loss"
-    return f"layer{'s' * (len(names) > 1)} {listed(names, most + 1)}"
+    return f"{'layers' if len(names) > 1 else 'layer'} {listed(names, most + 1)}"
 
 
 def problem_finding(name: str, problem: Problem) -> Finding:

@@ -98,7 +98,8 @@ class SharpnessRanking:
         if self._scale_free:
             values = _values(self._scale_free, self.top, rival)
             parts.append(f"The sharpness that ignores rescaling is {values}.")
-        parts += ["The ranges are 95% intervals."] * (self.lead is not None)
+        if self.lead is not None:
+            parts.append("The ranges are 95% intervals.")
         return Finding("Sharpness", headline, " ".join(parts).strip(), caveats=[_CAVEAT])
 
     def _answer(self) -> tuple[str, str]:
@@ -135,7 +136,7 @@ class SharpnessRanking:
 
     @property
     def _for_the_top(self) -> str:
-        return f", at the top of the {len(self._plain)}" * (len(self._plain) > 2)
+        return f", at the top of the {len(self._plain)}" if len(self._plain) > 2 else ""
 
     def _free(self, other: str) -> Difference | None:
         if not self._scale_free:

@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
 from basinscope.findings.alarms import Alarm, alarms_of, signals_of
-from basinscope.findings.problems import layers_in_words
 from basinscope.findings.words import listed, percent
 from basinscope.reporting import style
 from basinscope.reporting.heat import Heights, add_colour_bar
@@ -49,12 +48,7 @@ def _loss_panel(result: xr.Dataset, signals: xr.Dataset, alarms: list[Alarm]) ->
         axes.set(xlabel="step", ylabel="training loss" if given else "loss at the records")
         axes.locator_params(axis="x", integer=True)
 
-    raised = [
-        f"{alarm['kind']} at step {alarm['step']:,}"
-        + f" in {layers_in_words([style.shortened(n) for n in alarm['where'][:1]])}"
-        * bool(alarm["where"])
-        for alarm in alarms
-    ]
+    raised = [_in_words(alarm) for alarm in alarms]
     reading = f"Alarms: {listed(raised)}." if alarms else "There was no alarm."
     if (highest > loss).any():
         reading += " The line is a mean over a few steps, and the shade reaches their highest loss."
@@ -65,11 +59,16 @@ def _loss_panel(result: xr.Dataset, signals: xr.Dataset, alarms: list[Alarm]) ->
     return Panel("Loss and alarms", reading, draw, _HEIGHT, table if rows else None)
 
 
+def _in_words(alarm: Alarm) -> str:
+    place = f" in layer {style.shortened(alarm.where[0])}" if alarm.where else ""
+    return f"{alarm.kind} at step {alarm.step:,}{place}"
+
+
 def _mark_steps(axes: Axes, alarms: list[Alarm]) -> None:
     top = axes.get_xaxis_transform()
-    for row, kind in enumerate(dict.fromkeys(alarm["kind"] for alarm in alarms)):
+    for row, kind in enumerate(dict.fromkeys(alarm.kind for alarm in alarms)):
         colour, marker = _MARKS[kind]
-        steps = [alarm["step"] for alarm in alarms if alarm["kind"] == kind]
+        steps = [alarm.step for alarm in alarms if alarm.kind == kind]
         for step in steps:
             axes.axvline(step, color=colour, lw=1, ls=":")
         heights = [0.97 - 0.05 * row] * len(steps)
@@ -93,9 +92,9 @@ def _map_panel(signals: xr.Dataset, alarms: list[Alarm]) -> Panel:
         )
         add_colour_bar(axes, cells, heights, "update ÷ weights")
         for alarm in alarms:
-            colour, marker = _MARKS[alarm["kind"]]
-            places = [layers.index(name) for name in alarm["where"] if name in layers]
-            at = [alarm["step"]] * len(places)
+            colour, marker = _MARKS[alarm.kind]
+            places = [layers.index(name) for name in alarm.where if name in layers]
+            at = [alarm.step] * len(places)
             axes.plot(at, places, marker, color=colour, mec="white", ms=6, clip_on=False)
         named = range(0, len(layers), math.ceil(len(layers) / _MOST_NAMES))
         axes.set_yticks(named, [style.literal(layers[i], 22) for i in named], fontsize=8.5)

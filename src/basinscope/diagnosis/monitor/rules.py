@@ -52,10 +52,7 @@ class Rules:
             layers = [""] if problem.kind in _OF_THE_RUN else problem.where
             keys = [(problem.kind, layer) for layer in layers]
             if any(reading.step - self._last_sign.get(key, -math.inf) > CALM for key in keys):
-                kind, where, evidence, fix = vars(problem).values()
-                alarms.append(
-                    Alarm(step=reading.step, kind=kind, where=where, evidence=evidence, fix=fix)
-                )
+                alarms.append(Alarm(**vars(problem), step=reading.step))
             self._last_sign.update(dict.fromkeys(keys, reading.step))
         return alarms
 
