@@ -168,7 +168,7 @@ def test_trials_of_a_rate_leave_layers_in_evaluation_mode_there():
 @pytest.mark.parametrize("large_base", [False, True])
 def test_a_monitor_follows_a_layer_that_is_unfrozen_in_mid_run(large_base, monkeypatch):
     if large_base:
-        monkeypatch.setattr("basinscope.objective.template._LARGE_BASE", 0)
+        monkeypatch.setattr("basinscope.objective.footprint.LARGE_MODEL", 0)
     model, *data = two_layers()
     model[0].requires_grad_(False)
     optimizer, start = torch.optim.SGD(model.parameters(), 0.02), copy.deepcopy(model)

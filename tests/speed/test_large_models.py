@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
-from basinscope.objective import template
+from basinscope.objective import footprint
 from basinscope.objective.landscape import landscape_of
 
 
@@ -26,7 +26,7 @@ def test_weighing_the_examples_needs_no_pass_of_its_own():
 
 
 def test_a_large_frozen_base_is_shared_with_the_model_and_never_written(monkeypatch):
-    monkeypatch.setattr(template, "_LARGE_BASE", 10)
+    monkeypatch.setattr(footprint, "LARGE_MODEL", 10)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8).requires_grad_(False), nn.Tanh(), nn.Linear(8, 3))
     objective = bs.Objective(model, F.cross_entropy, (torch.randn(64, 4), torch.arange(64) % 3))

@@ -13,9 +13,8 @@ from basinscope.basins.repair import with_fresh_statistics
 from basinscope.basins.symmetry.alignment import finite_points
 from basinscope.errors import BasinscopeError
 from basinscope.jobs.job import RunOptions, run_job
-from basinscope.objective.landscape import Landscape, landscape_of
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.measurement import Array
-from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import one_of, positive_number, whole_number
 from basinscope.slices import grids
@@ -32,7 +31,7 @@ CURVES = ("bezier", "chain")
 
 
 def connect(
-    objective: Objective,
+    objective: ObjectiveLike,
     a: Weights,
     b: Weights,
     *,
@@ -238,7 +237,7 @@ class Curve:
 
 
 def train_curve(
-    objective: Objective,
+    objective: ObjectiveLike,
     a: Weights,
     b: Weights,
     *,

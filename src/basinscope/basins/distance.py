@@ -12,16 +12,15 @@ from basinscope.errors import BasinscopeError
 from basinscope.objective.batch_weights import WeightedBatch
 from basinscope.objective.classification import predictions
 from basinscope.objective.differentiable_loss import DifferentiableLoss
-from basinscope.objective.landscape import landscape_of
+from basinscope.objective.landscape import ObjectiveLike, landscape_of
 from basinscope.objective.measurement import Array, standard_error
-from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.progress import track
 from basinscope.slices.anchored_grids import anchors_of
 from basinscope.weights.points import Weights
 
 
-def functional_distance(objective: Objective, a: Weights, b: Weights) -> xr.Dataset:
+def functional_distance(objective: ObjectiveLike, a: Weights, b: Weights) -> xr.Dataset:
     """Measure how differently two networks predict, whatever the distance of their weights.
 
     The distance in function space is the root of the mean of ‖F_a(x) − F_b(x)‖², where F is the

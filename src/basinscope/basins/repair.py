@@ -18,8 +18,7 @@ from basinscope.basins.passes import at_most, batches_of, traced
 from basinscope.graph.layers import layer_at, layers_of, readers, sole_user, unit_axis
 from basinscope.graph.structure import Graph, Node, Value
 from basinscope.objective.batchnorm import tensor_name
-from basinscope.objective.landscape import Landscape, landscape_of
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import anchors_of, with_anchors
@@ -34,7 +33,7 @@ _MOST_EXAMPLES = 4096
 
 
 def repaired_line(
-    objective: Objective, start: Weights, end: Weights, *, points: int = 25
+    objective: ObjectiveLike, start: Weights, end: Weights, *, points: int = 25
 ) -> xr.Dataset:
     """Evaluate the loss between two networks, with the activations repaired at each point.
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from basinscope.basins.passes import at_most, batches_of, traced
 from basinscope.curvature.operators import hessian
-from basinscope.objective.landscape import Landscape, landscape_of
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.training.residual_branches import Branch, find_branches
 from basinscope.weights.points import Point, Weights, weights_name
@@ -23,7 +22,7 @@ _VANISHES = 0.5
 _MOST_EXAMPLES = 256
 
 
-def stuck_branches(objective: Objective, weights: Weights = None) -> xr.Dataset:
+def stuck_branches(objective: ObjectiveLike, weights: Weights = None) -> xr.Dataset:
     """Find the residual branches that are stuck where both gradient and curvature vanish.
 
     With n layers near zero, the loss changes as tⁿ along a ray (Li et al., 2016). Two make a

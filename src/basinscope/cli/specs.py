@@ -78,10 +78,9 @@ def _load_spec(source: Source, checkpoints: Sequence[str | None] = ()) -> Any:
 
 
 def _landscape(objective: Any, source: Source, *, adjust: bool) -> "Landscape":
-    from basinscope.objective.landscape import landscape_of
-    from basinscope.objective.objective import Objective
+    from basinscope.objective.landscape import ObjectiveLike, landscape_of
 
-    if not isinstance(objective, Objective):
+    if not isinstance(objective, ObjectiveLike):
         raise BasinscopeError(
             f"{source.spec} returned a {type(objective).__name__}. "
             "It must return basinscope.Objective(model, loss, data)."
@@ -91,7 +90,7 @@ def _landscape(objective: Any, source: Source, *, adjust: bool) -> "Landscape":
     return landscape_of(objective).as_asked(source.batchnorm).variant(examples=source.examples)
 
 
-def load_checkpoint(name: str | None, source: Source, objective: "Objective") -> "Weights":
+def load_checkpoint(name: str | None, source: Source, objective: "Landscape") -> "Weights":
     """What a CHECKPOINT argument stands for. A file is not read until it is used."""
     from basinscope.weights.points import NamedWeights
 

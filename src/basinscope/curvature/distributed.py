@@ -58,8 +58,10 @@ class RankShare:
                 "seed on every rank, or pass distributed=False."
             )
 
-    def fits_in_memory(self, run_pass: Callable[[], None]) -> bool:
-        """Whether memory sufficed for `run_pass` on every rank. An error stops them all."""
+    def run_everywhere(self, run_pass: Callable[[], None]) -> None:
+        """An error on one rank, running out of memory included, is raised on them all."""
+        if self.ranks is None:
+            return run_pass()
         failure: Exception | None = None
         outcome = None
         try:
@@ -67,17 +69,16 @@ class RankShare:
         except torch.OutOfMemoryError:
             outcome = _OUT_OF_MEMORY, ""
         except Exception as error:
-            if self.ranks is None:
-                raise
             failure, outcome = error, (type(error).__name__, brief(error))
-        outcomes = self.ranks.gather(outcome) if self.ranks else [outcome]
+        outcomes = self.ranks.gather(outcome)
         if failure is not None:
             raise failure
         for rank, each in enumerate(outcomes):
             if each and each[0] != _OUT_OF_MEMORY:
                 kind = NotFiniteError if each[0] == NotFiniteError.__name__ else BasinscopeError
                 raise kind(f"Rank {rank} failed with {each[1]}")
-        return not any(outcomes)
+        if any(outcomes):
+            raise torch.OutOfMemoryError("A rank ran out of memory.")
 
     def add_up(self, parts: Parts) -> None:
         if self.ranks:
@@ -111,8 +112,8 @@ def share_among_ranks(
     # Under DistributedDataParallel, statistics differ between ranks and the first one's count.
     statistics = _on_cpu({name: point[name] for name in buffers})
     about = ranks.gather((landscape.seed, statistics, available_bytes(landscape.device)))
-    common = landscape.with_data(data)
-    common.seed, statistics, _ = about[0]
+    seed, statistics, _ = about[0]
+    common = landscape.with_data(data).with_seed(seed)
     share = RankShare(landscape.device, ranks, min(free for _, _, free in about))
     return common, common.point(point | statistics), share
 

@@ -17,8 +17,7 @@ from basinscope.curvature.sketches import SketchedProducts
 from basinscope.errors import BasinscopeWarning
 from basinscope.linalg.lanczos import MISS_CHANCE, Eigenpairs, Goal, Which, extreme_eigenpairs
 from basinscope.linalg.symmetric import NotFiniteError
-from basinscope.objective.landscape import Landscape
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike
 from basinscope.runtime.checks import whole_number
 from basinscope.runtime.progress import track
 from basinscope.weights.points import Point, Weights
@@ -29,7 +28,7 @@ _THOROUGH_MISS_CHANCE = 1e-9
 
 
 def eigenvalues(
-    objective: Objective,
+    objective: ObjectiveLike,
     weights: Weights = None,
     *,
     k: int = 1,

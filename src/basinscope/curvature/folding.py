@@ -43,10 +43,9 @@ class FoldedLoss:
         cls, landscape: Landscape, model_loss: DifferentiableLoss, parameters: Parts
     ) -> "FoldedLoss | None":
         """The folded loss, if it pays and its Hessian-vector product agrees with the model's."""
-        evaluator = landscape.evaluator()
-        if not (landscape.has_batchnorm and model_loss.is_plain) or evaluator.mode == "batch":
+        if not (landscape.has_batchnorm and model_loss.is_plain) or landscape.batchnorm == "batch":
             return None
-        if evaluator.widest_bytes < LEAST_BYTES:
+        if landscape.examples * landscape.footprint.bytes_per_example < LEAST_BYTES:
             gave_up("folding batch norm", "the work is too small to repay it")
             return None
         folded = cls(model_loss.loss, landscape.device)

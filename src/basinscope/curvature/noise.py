@@ -17,9 +17,8 @@ from basinscope.errors import BasinscopeError
 from basinscope.linalg.sampling import t_factor
 from basinscope.objective.batch_weights import BatchWeights, WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
-from basinscope.objective.landscape import Landscape, landscape_of
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.measurement import Array
-from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import whole_number
 from basinscope.runtime.progress import track
@@ -29,7 +28,7 @@ _LEAST_GROUPS = 4
 
 
 def noise_scale(
-    objective: Objective,
+    objective: ObjectiveLike,
     weights: Weights = None,
     *,
     optimizer: OptimizerState | None = None,

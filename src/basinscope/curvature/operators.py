@@ -24,8 +24,7 @@ from basinscope.curvature.second_order.differentiable import twice_differentiabl
 from basinscope.curvature.stability import UpdateRule
 from basinscope.errors import BasinscopeError
 from basinscope.linalg.symmetric import blank_rows, multiply, vectors_within
-from basinscope.objective.landscape import Landscape, landscape_of
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import one_of, positive_number, whole_number
 from basinscope.runtime.progress import task
@@ -51,7 +50,7 @@ class MatrixOptions(TypedDict, total=False):
 
 
 def hessian(
-    objective: Objective,
+    objective: ObjectiveLike,
     weights: Weights = None,
     *,
     matrix: Matrix = "hessian",

@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,11 +20,11 @@ from basinscope.curvature.groups import Groups
 from basinscope.curvature.second_order.custom_functions import check_custom_functions, custom_nodes
 from basinscope.curvature.second_order.differentiable import twice_differentiable, widened
 from basinscope.curvature.terms import Parts, Summand, Term, build_term, choose_step
-from basinscope.errors import BasinscopeError
 from basinscope.linalg.symmetric import NotFiniteError
 from basinscope.objective.batch_weights import WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
+from basinscope.runtime.devices import halving_on_out_of_memory
 from basinscope.runtime.logs import attempt, gave_up
 from basinscope.runtime.switches import quiet_vmap
 from basinscope.runtime.torch_internals import is_zero_tensor
@@ -37,6 +37,7 @@ _CPU_DEFAULT = 4 * 2**30
 _DENSE_DEFAULT = 4 * 2**30
 # Lanczos restarts well within the first number of vectors; no algorithm gains beyond the second.
 _FEW_VECTORS, _MANY_VECTORS = 8, 4096
+_NO_ROOM = "Give the objective a smaller batch_size, or choose fewer parameters=."
 
 
 @dataclass(frozen=True)
@@ -125,17 +126,21 @@ class ProductPasses:
         return self._first_order
 
     def add_products(self, directions: Parts, totals: Parts, stride: int = 1) -> None:
-        """Add to `totals`, which are zero, the products with `directions`; both are stacks.
+        """Fill `totals` with the products with `directions`; both are stacks.
 
         After the first pass, `stride` may leave out all but every so many terms.
         """
         self.share.require_same(directions)
         first = self._first_order is None
+
+        def run_pass() -> None:
+            nonlocal first
+            first = self._first_order is None
+            _zero(totals)
+            self.share.run_everywhere(partial(self._run_pass, directions, totals, stride))
+
         try:
-            while not self.share.fits_in_memory(lambda: self._run_pass(directions, totals, stride)):
-                self._make_room()
-                first = True
-                _zero(totals)
+            halving_on_out_of_memory(run_pass, self._make_room, _NO_ROOM)
         except BaseException:
             if first:
                 self._first_order = None  # It may be this rank's part alone.
@@ -166,7 +171,7 @@ class ProductPasses:
         self.share.require_same(directions)
         found: dict[int, Any] = {}
 
-        def run_pass() -> None:
+        def run_pass(terms: list[tuple[Summand, int | None, int]]) -> None:
             found.clear()
             _zero(totals)
             with self._differentiating():
@@ -180,10 +185,10 @@ class ProductPasses:
                         _add(totals, part if totals else {})
                         found[index] = summarise()
 
-        terms = self._group_terms()
-        while not self.share.fits_in_memory(run_pass):
-            self._make_room()
-            terms = self._group_terms()
+        def attempt_pass() -> None:
+            self.share.run_everywhere(partial(run_pass, self._group_terms()))
+
+        halving_on_out_of_memory(attempt_pass, self._make_room, _NO_ROOM)
         self.share.add_up(totals)
         return [each for _, each in sorted(ChainMap(*self.share.gather(found)).items())]
 
@@ -198,7 +203,7 @@ class ProductPasses:
         own = [(self._summand(batch, fold=False), None, size) for batch in groups.batches]
         return [*own, *planned[-1:] * (self.landscape.task.penalty is not None)]
 
-    def _make_room(self) -> None:
+    def _make_room(self) -> bool:
         """Halve the batches and the kept graphs; if the cut is fixed, keep no graphs."""
         self.release()
         batches = self.model_loss.weighted_batches(self._batch_size)
@@ -209,10 +214,8 @@ class ProductPasses:
         elif self.memory:
             self.memory = 0
         else:
-            raise BasinscopeError(
-                f"{self.landscape.device} ran out of memory, and the batch cannot be halved. "
-                "Give the objective a smaller batch_size, or choose fewer parameters=."
-            )
+            return False
+        return True
 
     @contextmanager
     def _differentiating(self) -> Iterator[None]:

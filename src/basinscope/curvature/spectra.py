@@ -15,8 +15,7 @@ from basinscope.errors import BasinscopeError
 from basinscope.linalg.distribution import Distribution, exact_condition, exact_index
 from basinscope.linalg.quadrature import gauss_rules
 from basinscope.linalg.symmetric import rounding
-from basinscope.objective.landscape import landscape_of
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import ObjectiveLike, landscape_of
 from basinscope.runtime.checks import positive_number, whole_number
 from basinscope.weights.points import Weights
 
@@ -27,7 +26,7 @@ _MOST_POINTS = 100_000
 
 
 def spectrum(
-    objective: Objective,
+    objective: ObjectiveLike,
     weights: Weights = None,
     *,
     zero_tol: float = 1e-6,
@@ -104,7 +103,7 @@ def spectrum(
 
 
 def density(
-    objective: Objective,
+    objective: ObjectiveLike,
     weights: Weights = None,
     *,
     probes: int = 8,

@@ -9,7 +9,7 @@ from basinscope.curvature.layers import layer_names, layer_table
 from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
 from basinscope.curvature.population import GroupedProbes, with_population
 from basinscope.linalg.hutchinson import ProbeMean, block_traces, xtrace
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import ObjectiveLike
 from basinscope.runtime.checks import whole_number
 from basinscope.weights.points import Weights
 
@@ -17,7 +17,7 @@ _TOTALS = ("trace", "trace_se", "population", "population_low", "population_high
 
 
 def trace(
-    objective: Objective,
+    objective: ObjectiveLike,
     weights: Weights = None,
     *,
     products: int = 60,

@@ -22,8 +22,7 @@ from basinscope.findings.sharpness import TIE, SharpnessRanking
 from basinscope.findings.verdicts import RELATIONS, SAME, SAME_BASIN
 from basinscope.jobs.job import RunOptions, run_job
 from basinscope.jobs.stages import LeftOut
-from basinscope.objective.landscape import Landscape, landscape_of
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import positive_number
 from basinscope.slices.mixtures import between
@@ -34,7 +33,7 @@ _ORDER = ("matrix", "line", "plane", "aligned", "repaired", "curve")
 
 
 def compare(
-    objective: Objective,
+    objective: ObjectiveLike,
     *checkpoints: Weights,
     budget: float = 300,
     examples: int | None = None,

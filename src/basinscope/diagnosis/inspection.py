@@ -24,8 +24,7 @@ from basinscope.jobs.job import RunOptions, run_job
 from basinscope.jobs.stages import NOT_ASKED, LeftOut
 from basinscope.linalg.symmetric import NotFiniteError
 from basinscope.objective.gradient_check import GradientMismatchError
-from basinscope.objective.landscape import Landscape, landscape_of
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.runtime.checks import one_of, positive_number
 from basinscope.slices.subspaces import moving_names
 from basinscope.slices.surfaces import surface
@@ -47,7 +46,7 @@ _STAGES = {
 
 
 def inspect(
-    objective: Objective,
+    objective: ObjectiveLike,
     weights: Weights = None,
     *,
     stages: Sequence[str] | None = None,

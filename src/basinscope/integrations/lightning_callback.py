@@ -7,7 +7,7 @@ from torch import Tensor
 
 from basinscope.diagnosis.monitor.monitor import Monitor, MonitorOptions, Record
 from basinscope.errors import BasinscopeError
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import ObjectiveLike
 
 try:
     from lightning.pytorch import Callback
@@ -55,7 +55,7 @@ class MonitorCallback(Callback):
     [0, 2, 4]
     """
 
-    def __init__(self, objective: Objective, **options: Unpack[MonitorOptions]) -> None:
+    def __init__(self, objective: ObjectiveLike, **options: Unpack[MonitorOptions]) -> None:
         self.objective, self.options = objective, options
         self.monitor: Monitor | None = None
         self._loss: Any = None

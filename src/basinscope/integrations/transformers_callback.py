@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from basinscope.diagnosis.monitor.monitor import Monitor, MonitorOptions, Record
 from basinscope.errors import BasinscopeWarning
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import ObjectiveLike
 
 try:
     from transformers import TrainerCallback
@@ -50,7 +50,7 @@ class MonitorCallback(TrainerCallback):
     [0, 2, 4]
     """
 
-    def __init__(self, objective: Objective, **options: Unpack[MonitorOptions]) -> None:
+    def __init__(self, objective: ObjectiveLike, **options: Unpack[MonitorOptions]) -> None:
         self.objective, self.options = objective, options
         self.monitor: Monitor | None = None
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from basinscope.batches import nested
 from basinscope.batches.frozen import FrozenData, count
 from basinscope.errors import BasinscopeError
+from basinscope.objective.footprint import Footprint
 from basinscope.runtime.torch_internals import BatchNorm
 
 MODES = ("keep", "recompute", "batch")
@@ -83,10 +84,10 @@ def batch_statistics(layers: Sequence[Any], *, record: bool = False) -> Iterator
 
 
 def statistics_batches(
-    data: FrozenData, bytes_per_example: int, size: int | None = None
+    data: FrozenData, footprint: Footprint, size: int | None = None
 ) -> list[Any]:
     """As few batches as fit. They interleave, so that each is a fair sample of sorted data."""
-    size = size or max(ONE_BATCH_BYTES // max(bytes_per_example, 1), 16)
+    size = size or footprint.examples_within(ONE_BATCH_BYTES, least=16)
     batches = []
     for block in data.blocks:
         parts = ceil(block.examples / size)

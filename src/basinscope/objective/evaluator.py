@@ -1,6 +1,6 @@
 """The one evaluator under every slice: the loss at the replica's weights, without a graph."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain, islice
 from math import ceil
@@ -13,19 +13,21 @@ from torch import Tensor
 from basinscope.batches.freezing import DEFAULT_BATCH_SIZE
 from basinscope.batches.frozen import FrozenData, count
 from basinscope.batches.rows import features, order_shows
-from basinscope.errors import BasinscopeError
 from basinscope.objective import batchnorm, tuning
 from basinscope.objective.batch_weights import BatchWeights, WeightedBatch, find_batch_weights
 from basinscope.objective.classification import predictions
 from basinscope.objective.measurement import Measurement, row_sums, standard_error
+from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.per_example import PerExample
 from basinscope.objective.replica import Replica
 from basinscope.objective.task import Task, as_score
 from basinscope.objective.template import SharedState
 from basinscope.objective.tuning import TuningChoices
+from basinscope.runtime.devices import halving_on_out_of_memory
 
 _LEAST_FOR_STATISTICS = 4
 _LOOSE_BATCHES = 4
+_SMALLER_BATCHES = "Pass a smaller batch_size, or use shorter examples."
 
 
 def joined(outputs: Iterable[list[Tensor]]) -> list[Tensor]:
@@ -58,7 +60,7 @@ class Evaluator:
 
     def __init__(
         self,
-        replica: Callable[[], Replica],
+        copies: ModelCopies,
         data: FrozenData,
         mode: str,
         resting: frozenset[str],
@@ -66,13 +68,13 @@ class Evaluator:
         choices: TuningChoices,
         shared: SharedState,
     ) -> None:
-        self._replica, self.data, self.mode = replica, data, mode
+        self._copies, self.data, self.mode = copies, data, mode
         self.resting = resting  # The batch norms to which `mode` does not apply.
         self._keeps_batches = keeps_batches
         self._choices, self._shared = choices, shared
         self._weighted_batches: dict[int | None, list[WeightedBatch]] = {}
         self._for_statistics: dict[int | None, FrozenData] = {}
-        self._bytes_per_example = shared.template.bytes_per_example
+        self._footprint = shared.template.footprint
         self._each: PerExample | None = None
         self._is_classifier = True  # Until an output shows otherwise.
         # By the weights that the search began at: its lowest loss, and the loss that would end it.
@@ -80,23 +82,25 @@ class Evaluator:
 
     @property
     def replica(self) -> Replica:
-        return self._replica()
+        return self._copies.shared
 
     def check_with(self, replica: Replica) -> BatchWeights:
         """Find how the batches add up, with `replica` where it stands, unless that is known."""
         known, key = self._shared.batch_weights, (self.data, self.mode, self._keeps_batches)
+        # A fixed budget, not the free memory, so that a cut that matters is alike everywhere.
+        size = min(DEFAULT_BATCH_SIZE, self._footprint.examples_within(2**27))
+        fixed, keeps = self._shared.batch_size_is_fixed, self._keeps_batches
+
+        def find() -> BatchWeights:
+            return find_batch_weights(replica, self.data, self.mode, size, fixed, keeps)
+
+        def halve() -> bool:
+            nonlocal size
+            size //= 2
+            return size >= 2
+
         if key not in known:
-            # A fixed budget, not the free memory, so that a cut that matters is alike everywhere.
-            size = min(DEFAULT_BATCH_SIZE, max(2**27 // self._bytes_per_example, 1))
-            fixed = self._shared.batch_size_is_fixed
-            while key not in known:
-                try:
-                    known[key] = find_batch_weights(
-                        replica, self.data, self.mode, size, fixed, self._keeps_batches
-                    )
-                except torch.OutOfMemoryError as error:
-                    if (size := size // 2) < 2:
-                        raise self._no_room() from error
+            known[key] = halving_on_out_of_memory(find, halve, _SMALLER_BATCHES)
         return known[key]
 
     @cached_property
@@ -125,14 +129,9 @@ class Evaluator:
             ceil(growth * count(self.weighted_batches[0].batch))
         )
 
-    @property
-    def widest_bytes(self) -> int:
-        """Of one activation, over all the data: a measure of the work that needs no timing."""
-        return self._bytes_per_example * self.data.examples
-
     @torch.no_grad()
     def _time_sizes(self) -> int:
-        limit = tuning.largest_batch(self._bytes_per_example, self.replica.device)
+        limit = tuning.largest_batch(self._footprint, self.replica.device)
         with self.replica.running():
             return tuning.choose_size(self._run, self.data, limit, self.replica.device)
 
@@ -141,7 +140,7 @@ class Evaluator:
         data, size = self._statistics_source()
         if self._has_fixed_cut:
             return data.cut()
-        return batchnorm.statistics_batches(data, self._bytes_per_example, size)
+        return batchnorm.statistics_batches(data, self._footprint, size)
 
     @property
     def arrangement(self) -> str:
@@ -162,7 +161,7 @@ class Evaluator:
         if size not in self._for_statistics:
             data = self.batch_weights.data
             if not self._has_fixed_cut:
-                batches = batchnorm.statistics_batches(data, self._bytes_per_example, size)
+                batches = batchnorm.statistics_batches(data, self._footprint, size)
                 if len(batches) > 1 and order_shows(features(batches), [list(map(count, batches))]):
                     data = data.shuffled()[0]
             self._for_statistics = {size: data}
@@ -177,38 +176,33 @@ class Evaluator:
 
     def recompute_statistics(self, replica: Replica) -> None:
         """Running out of device memory halves the batches here too."""
-        layers, batches = replica.live_norms(self.resting), self.statistics_batches
-        while True:
-            try:
-                with replica.running():
-                    return batchnorm.recompute(layers, batches, replica.forward)
-            except torch.OutOfMemoryError as error:
-                half = max(ceil(max(map(count, batches)) / 2), _LEAST_FOR_STATISTICS)
-                self._choices.revise(f"statistics batch size:{self.name}", half)
-                before, batches = len(batches), self.statistics_batches
-                if len(batches) <= before:
-                    raise BasinscopeError(
-                        f"{replica.device} ran out of memory for the batch-norm statistics, and "
-                        'the batch cannot be halved. Use batchnorm="keep", or shorter examples.'
-                    ) from error
+        layers = replica.live_norms(self.resting)
+
+        def recompute() -> None:
+            batches = self.statistics_batches
+            with replica.running():
+                batchnorm.recompute(layers, batches, replica.forward)
+
+        def halve() -> bool:
+            batches = self.statistics_batches
+            half = max(ceil(max(map(count, batches)) / 2), _LEAST_FOR_STATISTICS)
+            self._choices.revise(f"statistics batch size:{self.name}", half)
+            return len(self.statistics_batches) > len(batches)
+
+        advice = 'It is for the batch-norm statistics. Use batchnorm="keep", or shorter examples.'
+        halving_on_out_of_memory(recompute, halve, advice)
 
     def measure(self) -> Measurement:
         """Running out of device memory halves the batch, if the cut makes no difference."""
-        while True:
-            try:
-                return self._measure()
-            except torch.OutOfMemoryError as error:
-                key = f"batch size:{self.name}"
-                size = self._choices.made.get(key, 32)
-                if size < 2 or not self.batch_weights.any_cut:
-                    raise self._no_room() from error
-                self._choices.revise(key, size // 2)
+        return halving_on_out_of_memory(self._measure, self._halve_batch, _SMALLER_BATCHES)
 
-    def _no_room(self) -> BasinscopeError:
-        return BasinscopeError(
-            f"{self._shared.template.device} ran out of memory, and the batch cannot be halved. "
-            "Pass a smaller batch_size, or use shorter examples."
-        )
+    def _halve_batch(self) -> bool:
+        key = f"batch size:{self.name}"
+        size = self._choices.made.get(key, 32)
+        if size < 2 or not self.batch_weights.any_cut:
+            return False
+        self._choices.revise(key, size // 2)
+        return True
 
     @torch.no_grad()
     def _measure(self) -> Measurement:

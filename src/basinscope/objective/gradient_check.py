@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.objective import trials
 from basinscope.objective.function_modes import HeldPadding
+from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.replica import Replica, RunMode
-from basinscope.objective.template import Template
 from basinscope.objective.try_out import training_classes
 from basinscope.runtime.logs import UNSUPPORTED, attempt, gave_up
 from basinscope.weights.points import Point
@@ -32,7 +32,6 @@ Context = Callable[[nn.Module], AbstractContextManager[None]]
 # gradient says nothing, and at zero a ReLU has its kink.
 _AWAY, _STEPS = 0.2, (3e-3, 7e-4)
 _TOLERANCE = 0.03
-_SMALL_MODEL = 10**6  # Up to this many parameters, three directions are tried instead of one.
 _MOST_GROUPS = 16
 
 
@@ -73,23 +72,19 @@ def where_gradients_hold(
 
 
 def differentiable_mode(
-    template: Template,
-    plain: RunMode,
-    point: Point,
-    names: Sequence[str],
-    seed: int,
-    context: Context,
+    copies: ModelCopies, point: Point, names: Sequence[str], context: Context
 ) -> RunMode:
     """The plainest mode in which the gradient of `names` is the slope of the evaluated loss."""
+    plain, module = copies.mode, copies.template.source.module
     candidates = [plain, replace(plain, reloads=True)]
-    candidates += [replace(plain, training=c) for c in training_classes(template.source.module)]
+    candidates += [replace(plain, training=c) for c in training_classes(module)]
     expected: trials.Observation = {}
 
     def passes(mode: RunMode) -> bool | None:
         """None if it cannot be differentiated at all."""
         what = f"differentiating the model {mode}"
         with attempt(what, *UNSUPPORTED):
-            check = _SlopeCheck(template, mode, point, seed, context)
+            check = _SlopeCheck(copies, mode, point, context)
             expected.update(expected or check.evaluated())
             if trials.first_difference(expected, check.differentiated(names), check.loss_size):
                 gave_up(what, "the loss is not the one that was evaluated")
@@ -107,7 +102,7 @@ def differentiable_mode(
             return mode
     if outcomes[plain] is None:
         return plain  # The measurement will say why.
-    culprits, are_cut_off = _SlopeCheck(template, plain, point, seed, context).culprits(names)
+    culprits, are_cut_off = _SlopeCheck(copies, plain, point, context).culprits(names)
     mismatch = GradientMismatchError(culprits)
     # Weights without any gradient do not train, so their curvature would only mislead.
     if are_cut_off or not passes(attached := replace(plain, ignores_detach=True)):
@@ -121,14 +116,17 @@ def differentiable_mode(
     return attached
 
 
+def _loss_of(replica: Replica, batch: Any) -> Tensor:
+    with replica.running():
+        return replica.score(*replica.forward(batch)) + replica.task.penalty_of(replica.module)
+
+
 class _SlopeCheck:
-    def __init__(
-        self, template: Template, mode: RunMode, point: Point, seed: int, context: Context
-    ) -> None:
-        self._replica: Replica = template.replica(seed, mode=mode)
-        self._point, self._sample, self._context = point, template.sample, context
-        self._directions = 3 if template.layout.size <= _SMALL_MODEL else 1
-        self.loss_size = cache(partial(trials.unfitted_loss, template, point, seed))
+    def __init__(self, copies: ModelCopies, mode: RunMode, point: Point, context: Context) -> None:
+        self._replica = copies.new(mode)
+        self._point, self._sample, self._context = point, copies.template.sample, context
+        self._directions = 3 if copies.template.footprint.is_small else 1
+        self.loss_size = cache(partial(trials.unfitted_loss, copies, point))
         self._place = -1
         self._gradient: dict[str, Tensor | None] = {}
         self._move(0)
@@ -138,13 +136,7 @@ class _SlopeCheck:
             self._replica.load(self._point)
             trials.perturb(self._replica, _AWAY, place)
             self._place, self._gradient = place, {}
-            self._loss = HeldPadding().around(self._pass)
-
-    def _pass(self) -> Tensor:
-        replica = self._replica
-        with replica.running():
-            loss = replica.score(*replica.forward(self._sample))
-            return loss + replica.task.penalty_of(replica.module)
+            self._loss = HeldPadding().around(partial(_loss_of, self._replica, self._sample))
 
     @torch.no_grad()
     def evaluated(self) -> trials.Observation:

@@ -18,11 +18,11 @@ from basinscope.errors import BasinscopeError
 from basinscope.objective import trials
 from basinscope.objective.copies import moved, stored_tensors, unwrapped
 from basinscope.objective.function_modes import WithoutDropout
+from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.observers import hold_observers
 from basinscope.objective.references import Snapshot
 from basinscope.objective.replica import Replica, RunMode, set_modes
 from basinscope.objective.task import Task
-from basinscope.objective.template import Template
 from basinscope.objective.trials import LOSS, Observation, first_difference, observe
 from basinscope.runtime.logs import UNSUPPORTED, attempt, gave_up
 from basinscope.runtime.switches import never_autocast, seeded
@@ -32,9 +32,9 @@ _STEP = 0.05  # From the weights to others, relative to their size.
 
 
 @torch.no_grad()
-def faithful_mode(template: Template, point: Point, seed: int) -> tuple[RunMode, Observation]:
+def faithful_mode(copies: ModelCopies, point: Point) -> tuple[RunMode, Observation]:
     """The plainest mode in which a replica follows its weights, and what it gives at `point`."""
-    mode, failure = template.mode, ""
+    mode, failure = copies.template.mode, ""
     candidates = [
         replace(mode, gradients=gradients, reloads=reloads)
         for gradients in (mode.gradients, True)
@@ -42,13 +42,13 @@ def faithful_mode(template: Template, point: Point, seed: int) -> tuple[RunMode,
     ]
     for candidate in dict.fromkeys(candidates):
         with attempt(f"running the model {candidate}", *(UNSUPPORTED if failure else ())):
-            found, fault = _round_trip(template, candidate, point, seed, by_module=False)
+            found, fault = _round_trip(copies, candidate, point, by_module=False)
             if fault is None:
                 return candidate, found
             gave_up(f"running the model {candidate}", failure := fault)
     reloading = replace(mode, reloads=True)
     with attempt("finding the module at fault", *UNSUPPORTED):
-        failure = _round_trip(template, reloading, point, seed, by_module=True)[1] or failure
+        failure = _round_trip(copies, reloading, point, by_module=True)[1] or failure
     raise BasinscopeError(
         f"The model is no fixed function of its weights: {failure}. It keeps something where a "
         "copy cannot reset it, such as a global variable, a class attribute or an lru_cache. Keep "
@@ -57,10 +57,10 @@ def faithful_mode(template: Template, point: Point, seed: int) -> tuple[RunMode,
 
 
 def _round_trip(
-    template: Template, mode: RunMode, point: Point, seed: int, *, by_module: bool
+    copies: ModelCopies, mode: RunMode, point: Point, *, by_module: bool
 ) -> tuple[Observation, str | None]:
     """Load `point`, other weights and `point` again, and compare with new copies."""
-    sample, size = template.sample, cache(partial(trials.unfitted_loss, template, point, seed))
+    sample, size = copies.template.sample, cache(partial(trials.unfitted_loss, copies, point))
 
     def at_other_weights(replica: Replica) -> Observation:
         replica.load(point)
@@ -69,7 +69,7 @@ def _round_trip(
             return observe(replica, sample, by_module)
         return {}
 
-    replica = template.replica(seed, mode=mode)
+    replica = copies.new(mode)
     replica.load(point)
     first, state = observe(replica, sample, by_module), dict(_numbers_kept(replica))
     second = at_other_weights(replica)
@@ -92,7 +92,7 @@ def _round_trip(
         if place := _rewritten(replica, once):
             return first, f"{place} changes each time that the model runs"
     del replica
-    new = template.replica(seed, mode=replace(mode, reloads=True, unswitched=frozenset()))
+    new = copies.new(replace(mode, reloads=True, unswitched=frozenset()))
     if place := first_difference(at_other_weights(new), second, size):
         return first, f"{place} gives other results after other weights than in a new copy"
     return first, None
@@ -142,15 +142,10 @@ def leaving_untouched(model: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def require_agreement(
-    template: Template,
-    model: nn.Module,
-    task: Task,
-    originals: list[Any],
-    found: Observation,
-    seed: int,
+    copies: ModelCopies, model: nn.Module, task: Task, originals: list[Any], found: Observation
 ) -> None:
     """Hold what a replica `found` against the user's own model, which is then as it was."""
-    model, replica = unwrapped(model), template.replica(seed)
+    model, template, replica = unwrapped(model), copies.template, copies.new()
     batch, has_generators = replica.placed(template.sample), replica.has_generators
     if has_generators or any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
         gave_up("the check against the model itself", "its state could not be put back")
@@ -166,7 +161,7 @@ def require_agreement(
             return nn.Parameter(other, tensor.requires_grad) if is_weight else other
 
         with (
-            seeded(seed, template.device),
+            seeded(copies.seed, template.device),
             never_autocast(template.device),
             torch.inference_mode(False),
             torch.set_grad_enabled(mode.gradients),
@@ -183,10 +178,10 @@ def require_agreement(
                 state.restore()
 
     def size() -> float:
-        return trials.unfitted_loss(template, template.read(model, "The model"), seed)
+        return trials.unfitted_loss(copies, template.read(model, "The model"))
 
     if first_difference(own(by_module=False), found, size):
-        replica = template.replica(seed)
+        replica = copies.new()
         replica.load(template.read(model, "The model"))
         place = first_difference(own(by_module=True), observe(replica, template.sample, True))
         raise BasinscopeError(

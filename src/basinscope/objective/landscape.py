@@ -6,10 +6,10 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
-from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
+import xarray as xr
 from torch import Tensor, nn
 
 from basinscope.batches.fingerprints import fingerprint
@@ -24,10 +24,12 @@ from basinscope.objective.evaluator import Evaluator
 from basinscope.objective.gradient_check import Context, differentiable_mode
 from basinscope.objective.guard import faithful_mode
 from basinscope.objective.job import Job
-from basinscope.objective.measurement import Measurement
-from basinscope.objective.objective import Objective
+from basinscope.objective.measurement import Measurement, named_scalars
+from basinscope.objective.model_copies import ModelCopies
+from basinscope.objective.provenance import labelled
 from basinscope.objective.replica import Replica, RunMode
 from basinscope.objective.task import Task
+from basinscope.objective.template import SharedState
 from basinscope.objective.trained_parts import trained_parts
 from basinscope.objective.trials import sketch
 from basinscope.objective.tuning import TuningChoices
@@ -39,46 +41,57 @@ from basinscope.weights.pretrained.reading import module_for, read_for
 HELD_OUT = "held_out_"
 
 
-def landscape_of(objective: Objective, *checkpoints: Weights) -> "Landscape":
+@runtime_checkable
+class ObjectiveLike(Protocol):
+    """What a measurement takes: an `Objective`, or anything else that stands for one."""
+
+    model: nn.Module
+
+    def _landscape_for(self, checkpoints: Sequence[Weights]) -> "Landscape": ...
+
+
+def landscape_of(objective: ObjectiveLike, *checkpoints: Weights) -> "Landscape":
     """Every public measurement starts here. One that another calls shares its landscape.
 
     Its copy of the model has room for `checkpoints` that added tokens or untied the head.
     """
-    if not isinstance(objective, Objective):
+    if not isinstance(objective, ObjectiveLike):
         raise BasinscopeError(
             f"objective is a {type(objective).__name__}. Build one: Objective(model, loss, data)."
         )
-    return (
-        objective
-        if isinstance(objective, Landscape)
-        else Landscape(objective._holding(checkpoints))
-    )
+    return objective._landscape_for(checkpoints)
 
 
-class Landscape(Objective):
-    """An objective with a model of its own to move, and the job that stores what is measured.
+class Landscape:
+    """One call's view of an objective: its copies of the model, and the job that stores its work.
 
     No two public calls share one. Its variants do, and cost nothing to make.
     """
 
-    def __init__(self, objective: Objective) -> None:
-        shared = objective._current()
-        vars(self).update(vars(objective), _shared=shared)
+    def __init__(self, model: nn.Module, shared: SharedState, seed: int, batchnorm: str) -> None:
+        self.model, self.seed, self.batchnorm = model, seed, batchnorm
+        self._shared, self._template = shared, shared.template
+        self.device, self.footprint = shared.template.device, shared.template.footprint
+        self.copies = ModelCopies(shared.template, seed)
         self.data, self.held_out, self.sources = shared.data, shared.held_out, shared.sources
         self.expected, self.layout = shared.template.expected, shared.template.layout
         self.choices, self.job = TuningChoices(shared.choices), Job()
         self.seconds_spent = 0.0  # Before the call, as on loading the model. Budgets count it.
-        self._template = template = shared.template
-        # In the mode that the checks of this call's weights have asked for so far.
-        self._mode = mode = [template.mode]
-        own = lru_cache(1)(partial(template.replica, self.seed, None))
-        self._replica = lambda: own(mode[0])
         self._evaluators: dict[tuple[FrozenData, str, frozenset[str], bool], Evaluator] = {}
         self.frozen_norms = frozenset[str]()  # They keep their statistics in every mode.
         self.unsaved: set[str] = set()  # Tensors that some checkpoint of this call lacked.
         self._finds_frozen_norms = False
         # Where we choose batch statistics ourselves, we may also mix the user's batches.
         self._keeps_batches = self.batchnorm == "batch"
+
+    def _landscape_for(self, checkpoints: Sequence[Weights]) -> "Landscape":
+        return self
+
+    def __repr__(self) -> str:
+        return (
+            f"Objective({type(self.model).__name__}, {self.layout.size:,} trainable parameters, "
+            f"{self.examples:,} examples, batchnorm={self.batchnorm!r}, device='{self.device}')"
+        )
 
     @property
     def examples(self) -> int:
@@ -117,7 +130,7 @@ class Landscape(Objective):
     @property
     def replica(self) -> Replica:
         """This call's copy of the model. It has no weights until a point is loaded."""
-        return self._replica()
+        return self.copies.shared
 
     def within(self, job: Job) -> "Landscape":
         """The same function, for measurements that `job` stores."""
@@ -181,6 +194,18 @@ class Landscape(Objective):
         other.held_out = held_out and held_out.resident_on(self.device)
         return other
 
+    def with_seed(self, seed: int) -> "Landscape":
+        """The same function with other random draws, which takes other copies of the model."""
+        other = copy.copy(self)
+        if seed != self.seed:
+            other.seed, other.copies, other._evaluators = (
+                seed,
+                ModelCopies(self._template, seed),
+                {},
+            )
+            other.use_mode(self.copies.mode)
+        return other
+
     def point(self, weights: Weights = None) -> Point:
         """`weights` checked against the model. None means the model's weights as they are now."""
         template = self._template
@@ -218,13 +243,13 @@ class Landscape(Objective):
         if key not in checked:
             # Some losses refuse a diverged point, which the measurement knows how to report.
             with attempt("checking these weights", *UNSUPPORTED):
-                checked[key] = faithful_mode(self._template, point, self.seed)[0]
+                checked[key] = faithful_mode(self.copies, point)[0]
         self.use_mode(checked.get(key, self._template.mode))
 
     def use_mode(self, needed: RunMode) -> None:
         """From now on, run the model with the precautions of `needed` as well."""
-        pairs = zip(astuple(self._mode[0]), astuple(needed), strict=True)
-        self._mode[0] = RunMode(*(ours | theirs for ours, theirs in pairs))
+        pairs = zip(astuple(self.copies.mode), astuple(needed), strict=True)
+        self.copies.mode = RunMode(*(ours | theirs for ours, theirs in pairs))
 
     def evaluator(self, data: FrozenData | None = None) -> Evaluator:
         """The evaluator of `data`, shared with every variant that can share it."""
@@ -233,7 +258,7 @@ class Landscape(Objective):
         resting = frozenset[str]() if mode == "keep" else self.resting
         key = data, mode, resting, mode == "batch" and self._keeps_batches
         if key not in self._evaluators:
-            self._evaluators[key] = Evaluator(self._replica, *key, self.choices, self._shared)
+            self._evaluators[key] = Evaluator(self.copies, *key, self.choices, self._shared)
         return self._evaluators[key]
 
     def measure(self, point: Mapping[str, Tensor] | None = None) -> dict[str, Measurement]:
@@ -243,6 +268,16 @@ class Landscape(Objective):
         if self.held_out is not None:
             found[HELD_OUT] = self.evaluator(self.held_out).measure()
         return found
+
+    def evaluate(self, weights: Weights = None) -> xr.Dataset:
+        """See `Objective.evaluate`."""
+        point = self.point(weights)
+        self.check(point)
+        found = self.measure(point)
+        scalars = xr.Dataset(named_scalars(found))
+        for prefix, each in found.items():
+            scalars[f"{prefix}loss_low"], scalars[f"{prefix}loss_high"] = each.interval()
+        return labelled(scalars, "evaluation", self, {weights_name(weights, "model"): point})
 
     def settle(self, point: Mapping[str, Tensor] | None = None) -> None:
         """Move the replica to `point`, with the statistics that the mode asks for."""
@@ -285,16 +320,14 @@ class Landscape(Objective):
         """
         point = self.point(weights)
         self.check(point)
-        mode = self._mode[0]
+        mode = self.copies.mode
         if curvature is not None:
             names, context = curvature
             known, key = self._shared.checked, (sketch(point), *names)
             if key not in known:
-                known[key] = differentiable_mode(
-                    self._template, mode, point, names, self.seed, context
-                )
+                known[key] = differentiable_mode(self.copies, point, names, context)
             mode = known[key]
-        own, evaluator = self._template.replica(self.seed, dtype, mode), self.evaluator()
+        own, evaluator = self.copies.new(mode, dtype), self.evaluator()
         checked = own if own.dtype == self.layout.dtype else self.replica
         checked.load(point)
         evaluator.check_with(checked)

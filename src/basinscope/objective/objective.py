@@ -1,6 +1,5 @@
 """A model, a loss and some data as one fixed function of the weights."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,8 +15,8 @@ from basinscope.errors import BasinscopeError
 from basinscope.objective import guard
 from basinscope.objective.batchnorm import MODES
 from basinscope.objective.copies import hollow_copy, unwrapped, working_dtype
-from basinscope.objective.measurement import named_scalars
-from basinscope.objective.provenance import labelled
+from basinscope.objective.landscape import Landscape
+from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.task import Forward, Scorer, Task
 from basinscope.objective.template import SharedState, Template
 from basinscope.objective.trained_parts import TrainedParts, trained_parts
@@ -25,7 +24,7 @@ from basinscope.objective.trials import sketch
 from basinscope.objective.try_out import TryOut
 from basinscope.runtime.checks import one_of, whole_number
 from basinscope.runtime.devices import choose_device, reuse_freed_memory
-from basinscope.weights.points import Weights, weights_name
+from basinscope.weights.points import Weights
 from basinscope.weights.pretrained.widening import widened
 
 _RESERVED = {"loss", "loss_se", "loss_low", "loss_high", "distance", "anchor", "evaluated"}
@@ -109,11 +108,12 @@ class Objective:
         sources = DataSources(draw, [(data, frozen), (held_out, other)])
         self._task = task
         self._shared = self._examined(
-            trained_parts(model), frozen, other, sources, batch_size is not None
+            model, trained_parts(model), frozen, other, sources, batch_size is not None
         )
 
     def _examined(
         self,
+        model: nn.Module,
         trained: TrainedParts,
         frozen: FrozenData,
         other: FrozenData | None,
@@ -121,16 +121,16 @@ class Objective:
         batch_size_is_fixed: bool,
     ) -> SharedState:
         """Copy the model as it is now, and have the guard find out how it must be run."""
-        model, task, dtype = self.model, self._task, working_dtype(self.model)
+        task, dtype = self._task, working_dtype(model)
         source, originals = hollow_copy(model, task, self.device, dtype)
         template = Template(source, self.device, dtype)
         template.mode = replace(template.mode, resting=trained.resting)
-        point = template.read(model, "The model")
+        point, copies = template.read(model, "The model"), ModelCopies(template, self.seed)
         with guard.leaving_untouched(model):
-            try_out = TryOut(template, point, self.seed, guard.foreign_tensors(model, originals))
+            try_out = TryOut(copies, point, guard.foreign_tensors(model, originals))
             frozen, other = try_out.run(frozen, other)
-            template.mode, found = guard.faithful_mode(template, point, self.seed)
-            guard.require_agreement(template, model, task, originals, found, self.seed)
+            template.mode, found = guard.faithful_mode(copies, point)
+            guard.require_agreement(copies, model, task, originals, found)
         shared = SharedState(template, trained, frozen, other, sources, batch_size_is_fixed)
         shared.checked[(sketch(point),)] = template.mode
         return shared
@@ -140,20 +140,17 @@ class Objective:
         old = self._shared
         if (trained := trained_parts(self.model, old.trained)) != old.trained:
             self._shared = self._examined(
-                trained, old.data, old.held_out, old.sources, old.batch_size_is_fixed
+                self.model, trained, old.data, old.held_out, old.sources, old.batch_size_is_fixed
             )
         return self._shared
 
-    def _holding(self, checkpoints: Sequence[Weights]) -> "Objective":
-        """The same loss and data, on a copy of the model if `checkpoints` need more room."""
-        if (model := widened(unwrapped(self.model), checkpoints)) is None:
-            return self
-        other, old = copy.copy(self), self._current()
-        other.model = model
-        other._shared = other._examined(
-            trained_parts(model), old.data, old.held_out, old.sources, old.batch_size_is_fixed
-        )
-        return other
+    def _landscape_for(self, checkpoints: Sequence[Weights]) -> Landscape:
+        """The state of a new call, on a wider copy of the model if `checkpoints` need the room."""
+        model, shared = self.model, self._current()
+        if (wider := widened(unwrapped(model), checkpoints)) is not None:
+            data = shared.data, shared.held_out, shared.sources, shared.batch_size_is_fixed
+            model, shared = wider, self._examined(wider, trained_parts(wider), *data)
+        return Landscape(model, shared, self.seed, self.batchnorm)
 
     def evaluate(self, weights: Weights = None) -> xr.Dataset:
         """Evaluate the loss at one set of weights.
@@ -175,23 +172,10 @@ class Objective:
         >>> bool(objective.evaluate(first).loss < objective.evaluate(initial).loss)
         True
         """
-        from basinscope.objective.landscape import landscape_of  # It derives from this class.
-
-        landscape = landscape_of(self, weights)
-        point = landscape.point(weights)
-        landscape.check(point)
-        found = landscape.measure(point)
-        scalars = xr.Dataset(named_scalars(found))
-        for prefix, each in found.items():
-            scalars[f"{prefix}loss_low"], scalars[f"{prefix}loss_high"] = each.interval()
-        return labelled(scalars, "evaluation", landscape, {weights_name(weights, "model"): point})
+        return self._landscape_for([weights]).evaluate(weights)
 
     def __repr__(self) -> str:
-        size = self._current().template.layout.size
-        return (
-            f"Objective({type(self.model).__name__}, {size:,} trainable parameters, "
-            f"{self.examples:,} examples, batchnorm={self.batchnorm!r}, device='{self.device}')"
-        )
+        return repr(self._landscape_for([]))
 
     @property
     def examples(self) -> int:

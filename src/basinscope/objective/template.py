@@ -13,20 +13,20 @@ from basinscope.objective.batch_weights import BatchWeights
 from basinscope.objective.batchnorm import named_norm_layers
 from basinscope.objective.copies import ModelCopy, copy_into, hollow_copy, stored_tensors, unwrapped
 from basinscope.objective.extra_state import ExtraState, extra_states
+from basinscope.objective.footprint import Footprint
 from basinscope.objective.packed_weights import PackedWeights, packed_entries
-from basinscope.objective.replica import Replica, RunMode
+from basinscope.objective.replica import RunMode
 from basinscope.objective.task import Task
 from basinscope.objective.trained_parts import TrainedParts
 from basinscope.runtime.torch_internals import plain_name
 from basinscope.weights.points import ExpectedTensors, ParameterLayout, Point
 
-_LARGE_BASE = 10**7  # Frozen weights, beyond which a point shares them with the model.
-
 
 class Template:
     """A copy of the model as it was given, from which each measurement makes its own.
 
-    Its stored tensors have their shapes but no memory. The guard sets `mode` and `sample`.
+    Its stored tensors have their shapes but no memory. The guard sets `mode` and `sample`, and
+    completes `footprint`.
     """
 
     def __init__(self, source: ModelCopy, device: torch.device, dtype: torch.dtype) -> None:
@@ -42,20 +42,12 @@ class Template:
         )
         trainable = {name: t.shape for name, t in tensors.items() if t.requires_grad}
         self.layout = ParameterLayout(tuple(trainable), tuple(trainable.values()), dtype)
-        weights = {name for name, t in tensors.items() if isinstance(t, nn.Parameter)}
-        is_base = sum(tensors[name].numel() for name in weights - trainable.keys()) > _LARGE_BASE
-        self.frozen = weights - trainable.keys() if is_base else set()
+        frozen = {n for n, t in tensors.items() if isinstance(t, nn.Parameter)} - trainable.keys()
+        self.footprint = Footprint(self.layout.size, sum(tensors[name].numel() for name in frozen))
+        self.frozen = frozen if self.footprint.has_large_base else set()
         self.norm_layers = frozenset(named_norm_layers(source.module))
         self.mode = RunMode(reloads=bool(extra))
         self.sample: Any = None  # A few real examples.
-        self.bytes_per_example = 1
-
-    def replica(
-        self, seed: int, dtype: torch.dtype | None = None, mode: RunMode | None = None
-    ) -> Replica:
-        return Replica(
-            self.source, mode or self.mode, self.device, dtype or self.layout.dtype, seed
-        )
 
     def fit(self, state: Mapping[str, Any], label: str) -> Point:
         """A state dict under the model's names. It may lack those of frozen tensors."""

@@ -39,8 +39,7 @@ def constant_loss(
     The search starts from `point` and ends when it falls below `least`. So a model that is far
     from a loss of zero, such as a language model, costs two passes over a few examples.
     """
-    per_example = landscape.evaluator().widest_bytes // landscape.examples
-    size = min(max(_WIDEST_BYTES // per_example, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+    size = min(landscape.footprint.examples_within(_WIDEST_BYTES, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
     few = landscape.variant(examples=size, held_out=False)
     evaluator, key = few.evaluator(), sketch(point)
     few.replica.load(point)

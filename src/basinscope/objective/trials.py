@@ -12,9 +12,9 @@ from basinscope.batches import nested
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.errors import BasinscopeError
 from basinscope.objective.example_weights import close
+from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.replica import Replica
 from basinscope.objective.task import Task
-from basinscope.objective.template import Template
 from basinscope.runtime.logs import UNSUPPORTED, attempt
 from basinscope.weights.points import Point
 
@@ -95,9 +95,9 @@ def observe(replica: Replica, batch: Any, by_module: bool = False, draw: int = 0
 
 
 @torch.no_grad()
-def unfitted_loss(template: Template, point: Point, seed: int) -> float:
+def unfitted_loss(copies: ModelCopies, point: Point) -> float:
     """The size of the loss with the weights near zero. A fitted loss rounds on that scale."""
-    replica = template.replica(seed)
+    template, replica = copies.template, copies.new()
     replica.load(point)
     for name in template.layout.names:
         replica.tensors[name].mul_(2**-10)

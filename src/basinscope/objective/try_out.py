@@ -14,14 +14,13 @@ from basinscope.errors import BasinscopeError, brief
 from basinscope.objective import trials
 from basinscope.objective.batch_weights import examples_are_independent
 from basinscope.objective.batchnorm import named_norm_layers, norm_layers
+from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.replica import MACHINERY, Replica, RunMode, is_from_torch_nn
-from basinscope.objective.template import Template
 from basinscope.runtime.logs import UNSUPPORTED, attempt, gave_up
 from basinscope.runtime.switches import RandomState
 from basinscope.runtime.torch_internals import buffers_of, version_of
 from basinscope.weights.points import Point
 
-_LARGE_MODEL = 10**7  # Beyond this many weights, the guard makes do with one example.
 _MARK = 0.8203125  # A value that no computation is likely to give.
 
 
@@ -39,10 +38,9 @@ def training_classes(module: nn.Module) -> list[frozenset[type]]:
 class TryOut:
     """Sets the template's mode and sample. `foreign` names the user's own tensors by their ids."""
 
-    def __init__(
-        self, template: Template, point: Point, seed: int, foreign: dict[int, str]
-    ) -> None:
-        self._template, self._point, self._seed, self._foreign = template, point, seed, foreign
+    def __init__(self, copies: ModelCopies, point: Point, foreign: dict[int, str]) -> None:
+        self._copies, self._template = copies, copies.template
+        self._point, self._foreign = point, foreign
 
     @torch.no_grad()
     def run(
@@ -77,7 +75,7 @@ class TryOut:
                 self._template.mode = replace(mode, resting=mode.resting | resting)
 
     def _replica(self, mode: RunMode) -> Replica:
-        replica = self._template.replica(self._seed, mode=mode)
+        replica = self._copies.new(mode)
         replica.load(self._point)
         return replica
 
@@ -135,7 +133,7 @@ class TryOut:
     ) -> tuple[Any, bool, set[int]]:
         """The fewest examples that have a loss, whether parts of batches run, and what is read."""
         whole, found = data.blocks[0].cut(None)[0], None
-        sizes = (1, 2, 8) if sum(map(Tensor.numel, self._point.values())) > _LARGE_MODEL else (2, 8)
+        sizes = (1, 2, 8) if self._template.footprint.is_large else (2, 8)
         for size in (size for size in sizes if data.divisible and size < count(whole)):
             part, finite = data.few(size), False
             with attempt("running a part of a batch", Exception):  # The whole batch will show why.
@@ -182,7 +180,8 @@ class TryOut:
         tensors = objects.all_tensors(trial)
         writes = versions != list(map(version_of, tensors)) or any(t.requires_grad for t in tensors)
         if name == "data":
-            template.bytes_per_example = max(widest // count(batch), 1)
+            per_example = max(widest // count(batch), 1)
+            template.footprint = replace(template.footprint, bytes_per_example=per_example)
         mode = replace(replica.mode, changes_batches=replica.mode.changes_batches or writes)
         if draws or replica.has_generators:
             replica.set_mode(replace(mode, draws=True))  # Some models draw, and use none of it.

@@ -10,6 +10,7 @@ import torch
 from basinscope.batches import nested
 from basinscope.batches.frozen import FrozenData, count
 from basinscope.objective.example_weights import close
+from basinscope.objective.footprint import Footprint
 from basinscope.objective.replica import Replica
 from basinscope.runtime.devices import available_bytes, synchronise
 from basinscope.runtime.logs import attempt
@@ -61,11 +62,11 @@ _LONG_BATCH_SECONDS = 0.5  # Overheads no longer matter past this.
 _LIVE_ACTIVATIONS = 8
 
 
-def largest_batch(bytes_per_example: int, device: torch.device) -> int:
+def largest_batch(footprint: Footprint, device: torch.device) -> int:
     room = available_bytes(device) // 2
     if device.type == "cpu":
         room = min(room, 2**30)
-    return max(room // (_LIVE_ACTIVATIONS * bytes_per_example), 1)
+    return footprint.examples_within(room // _LIVE_ACTIVATIONS)
 
 
 def _seconds_per_example(run: Callable[[Any], Any], batch: Any, device: torch.device) -> float:

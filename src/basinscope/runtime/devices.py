@@ -1,8 +1,9 @@
 """The device on which the work runs, and its memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
@@ -52,6 +53,7 @@ def channels_last_is_safe(weight: torch.Tensor, stride: Sequence[int]) -> bool:
     return weight.shape[2:] != (1, 1) or max(stride) == 1 or weight.shape[1] >= 16
 
 
+T = TypeVar("T")
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -66,6 +68,18 @@ def available_bytes(device: torch.device | str) -> int:
         limit = int((_CGROUP / "memory.max").read_text())
         free = min(free, max(limit - psutil.Process().memory_info().rss, 0))
     return free
+
+
+def halving_on_out_of_memory(run: Callable[[], T], halve: Callable[[], bool], advice: str) -> T:
+    """`run()`, again after each `halve()`, which says whether it could make the work smaller."""
+    while True:
+        try:
+            return run()
+        except torch.OutOfMemoryError as error:
+            if not halve():
+                raise BasinscopeError(
+                    f"The device ran out of memory, and the batch cannot be halved. {advice}"
+                ) from error
 
 
 def reuse_freed_memory() -> None:

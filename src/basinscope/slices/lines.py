@@ -9,9 +9,8 @@ from scipy.optimize import brentq
 
 from basinscope.errors import BasinscopeError
 from basinscope.jobs.job import RunOptions, run_job
-from basinscope.objective.landscape import HELD_OUT, Landscape, landscape_of
+from basinscope.objective.landscape import HELD_OUT, Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.measurement import Array
-from basinscope.objective.objective import Objective
 from basinscope.objective.threshold import constant_loss, default_threshold
 from basinscope.runtime.checks import positive_number
 from basinscope.slices import grids
@@ -26,7 +25,7 @@ _RISE = 0.05
 
 
 def line(
-    objective: Objective,
+    objective: ObjectiveLike,
     start: Weights,
     end: Weights,
     *,
@@ -104,7 +103,7 @@ def with_threshold(path: xr.Dataset, landscape: Landscape, start: Point) -> xr.D
 
 
 def profile(
-    objective: Objective,
+    objective: ObjectiveLike,
     final: Weights,
     initial: Weights,
     *,

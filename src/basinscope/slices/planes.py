@@ -8,9 +8,8 @@ import xarray as xr
 
 from basinscope.errors import BasinscopeError
 from basinscope.jobs.job import RunOptions, run_job
-from basinscope.objective.landscape import Landscape, landscape_of
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.measurement import Array
-from basinscope.objective.objective import Objective
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import AnchoredGrid, anchors_of
 from basinscope.slices.mixtures import between
@@ -24,7 +23,7 @@ class NoPlaneError(BasinscopeError):
 
 
 def plane(
-    objective: Objective,
+    objective: ObjectiveLike,
     a: Weights,
     b: Weights,
     c: Weights,
@@ -97,7 +96,7 @@ def plane(
 
 
 def bilinear(
-    objective: Objective,
+    objective: ObjectiveLike,
     a: Weights,
     b: Weights,
     c: Weights,
@@ -157,7 +156,7 @@ def bilinear(
 
 
 def barycentric(
-    objective: Objective,
+    objective: ObjectiveLike,
     origin: Weights,
     a: Weights,
     b: Weights,

@@ -20,8 +20,7 @@ from basinscope.formats.marks import holds_directions
 from basinscope.formats.ownership import require_replaceable
 from basinscope.jobs.job import RunOptions, run_job
 from basinscope.linalg.lanczos import Goal
-from basinscope.objective.landscape import Landscape, landscape_of
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.runtime.checks import whole_number
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import AnchoredGrid, anchors_of
@@ -39,7 +38,7 @@ _ZERO_DIRECTIONS = (
 
 
 def surface(
-    objective: Objective,
+    objective: ObjectiveLike,
     weights: Weights = None,
     *,
     directions: Directions = "filter",

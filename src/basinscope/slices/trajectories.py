@@ -17,9 +17,8 @@ from basinscope.errors import BasinscopeError
 from basinscope.formats import scratch
 from basinscope.formats.marks import without_merges
 from basinscope.jobs.job import RunOptions, run_job
-from basinscope.objective.landscape import Landscape, landscape_of
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.measurement import Array
-from basinscope.objective.objective import Objective
 from basinscope.runtime.progress import track
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import AnchoredGrid
@@ -33,7 +32,7 @@ _CHUNK_NUMBERS = 2**22
 
 
 def trajectory(
-    objective: Objective,
+    objective: ObjectiveLike,
     checkpoints: Iterable[Weights] | str | os.PathLike[str],
     *,
     points: int | Sequence[int] = 25,

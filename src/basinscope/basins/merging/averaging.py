@@ -22,9 +22,8 @@ from basinscope.basins.symmetry.alignment import (
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.linalg.sampling import Estimate
 from basinscope.objective.gains import gain
-from basinscope.objective.landscape import HELD_OUT, Landscape, landscape_of
+from basinscope.objective.landscape import HELD_OUT, Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.measurement import Measurement
-from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import one_of
 from basinscope.slices.mixtures import between
@@ -37,7 +36,7 @@ _ROUNDING = 1e-4  # Of the loss.
 
 
 def merge(
-    objective: Objective,
+    objective: ObjectiveLike,
     *checkpoints: Weights,
     method: str = "auto",
     align: bool = True,

@@ -27,8 +27,7 @@ from basinscope.basins.symmetry.alignment import ExplainedStateDict
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.formats.recipes import Input, Recipe, Term
-from basinscope.objective.landscape import Landscape
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import positive_number
 from basinscope.runtime.progress import track
@@ -40,7 +39,7 @@ _CHOOSING, _STATISTICS, _TESTING = 0.35, 0.2, 0.1
 
 
 def best_merge(
-    objective: Objective | Mapping[str, Objective],
+    objective: ObjectiveLike | Mapping[str, ObjectiveLike],
     *checkpoints: Weights,
     base: Weights = None,
     budget: float = 300,

@@ -11,8 +11,7 @@ import xarray as xr
 
 from basinscope.basins.symmetry.aligner import Aligner
 from basinscope.errors import BasinscopeError
-from basinscope.objective.landscape import Landscape, landscape_of
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import one_of, whole_number
 from basinscope.slices.subspaces import mean_of
@@ -41,7 +40,7 @@ class ExplainedStateDict(dict[str, Any]):
 
 
 def align(
-    objective: Objective,
+    objective: ObjectiveLike,
     reference: Weights,
     other: Weights,
     *,

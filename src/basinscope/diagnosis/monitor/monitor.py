@@ -27,9 +27,9 @@ from basinscope.findings.alarms import ALARMS, SHARPNESS_NOTE, SIGNALS, Alarm, a
 from basinscope.formats.summaries import to_json
 from basinscope.linalg.lanczos import Goal
 from basinscope.linalg.symmetric import NotFiniteError, norm
+from basinscope.objective.footprint import Footprint
 from basinscope.objective.gradient_check import where_gradients_hold
-from basinscope.objective.landscape import Landscape, landscape_of
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import whole_number
 from basinscope.weights.points import Point
@@ -130,7 +130,7 @@ class Monitor:
 
     def __init__(
         self,
-        objective: Objective,
+        objective: ObjectiveLike,
         optimizer: Optimizer,
         *,
         every: int | None = None,
@@ -157,7 +157,7 @@ class Monitor:
                 f"optimizer is a {type(optimizer).__name__}; give the torch.optim.Optimizer "
                 "that trains the objective's model."
             )
-        examples = _affordable_examples(landscape) if examples is None else examples
+        examples = _affordable_examples(landscape.footprint) if examples is None else examples
         self._given, self._method = objective, method
         self._as_trained = partial(
             Landscape.variant, batchnorm="batch", examples=examples, held_out=False
@@ -449,10 +449,9 @@ def _in_words(alarm: Alarm) -> str:
     return f"Step {alarm['step']}, {alarm['kind']}: {alarm['evidence']} {alarm['fix']}"
 
 
-def _affordable_examples(landscape: Landscape) -> int:
+def _affordable_examples(footprint: Footprint) -> int:
     """A power of two that falls as the weights or the activations grow: 64 for ResNet-20."""
-    widest = landscape.evaluator().widest_bytes / landscape.examples
-    affordable = min(1e8 / landscape.layout.size, 6e6 / widest)
+    affordable = min(1e8 / footprint.trainable, footprint.examples_within(6_000_000))
     return 2 ** min(max(int(math.log2(affordable)), 6), 12)
 
 

@@ -82,8 +82,7 @@ def observed_pass(
 
 def batches_within(network: DifferentiableLoss, landscape: Landscape) -> list[WeightedBatch]:
     """Batches whose activations fit in memory until the backward pass."""
-    per_example = landscape.evaluator().widest_bytes / landscape.examples
-    return network.weighted_batches(max(2, min(256, int(_WIDEST_BYTES / per_example))))
+    return network.weighted_batches(min(256, landscape.footprint.examples_within(_WIDEST_BYTES, 2)))
 
 
 def gradients_of(loss: Tensor, network: DifferentiableLoss) -> dict[str, Tensor]:
