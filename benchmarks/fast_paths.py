@@ -42,12 +42,12 @@ SWITCHES = {
     "folded batch norm": {f"{_SLICES}.programs.fold_batchnorm": _nothing},
     "points at once": {f"{_SLICES}.strategies._GROUPS_TO_REPAY": inf},
     "turned narrow layers": {f"{_SLICES}.programs.turn_narrow_layers": _nothing},
-    "channels last": {"basinscope.objective.tuning.channels_last_is_faster": _nothing},
-    "kept graphs": {f"{_CURVATURE}.passes.ProductPasses.kept_bytes": inf},
+    "channels last": {"basinscope.objective.autotuning.channels_last_is_faster": _nothing},
+    "kept graphs": {f"{_CURVATURE}.product_passes.ProductPasses.kept_bytes": inf},
     "folded graphs": {f"{_CURVATURE}.folding.LEAST_BYTES": inf},
     "direct convolutions": {f"{_CURVATURE}.folding.use_direct_convolutions": _nothing},
     "flat rectifiers": {f"{_CURVATURE}.folding.use_flat_rectifiers": _nothing},
-    "probes at once": {f"{_CURVATURE}.passes._VECTORISED_BYTES": 0},
+    "probes at once": {f"{_CURVATURE}.product_passes._VECTORISED_BYTES": 0},
     "sketched interval": {f"{_CURVATURE}.operators.Curvature.groups_are_batches": _nothing},
 }
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
-from basinscope.curvature.passes import ProductPasses
+from basinscope.curvature.product_passes import ProductPasses
 from basinscope.findings.overview import findings_of
 from basinscope.findings.words import number
 from basinscope.objective.measurement import Measurement, standard_error

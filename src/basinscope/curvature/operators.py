@@ -18,8 +18,8 @@ from torch import Tensor
 from basinscope.curvature.distributed import share_among_ranks
 from basinscope.curvature.groups import GroupSummaries
 from basinscope.curvature.parameter_names import Selection, select
-from basinscope.curvature.passes import MemoryBudget, ProductPasses
 from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
+from basinscope.curvature.product_passes import MemoryBudget, ProductPasses
 from basinscope.curvature.second_order.differentiable import twice_differentiable
 from basinscope.curvature.stability import UpdateRule
 from basinscope.errors import BasinscopeError

@@ -27,7 +27,7 @@ class Summand:
     split: Split | None = None
 
 
-class Term(Protocol):
+class DifferentiatedTerm(Protocol):
     """A summand at the present weights. Parts that are zero are left out of the mappings."""
 
     value: Tensor
@@ -39,7 +39,7 @@ class Term(Protocol):
         """The product with the diagonal block of the parameters that `direction` names."""
 
 
-def build_term(summand: Summand, parameters: Parts, step: float | None) -> Term:
+def build_term(summand: Summand, parameters: Parts, step: float | None) -> DifferentiatedTerm:
     """By autograd, or by central differences over the distance `step`."""
     if summand.split is None:
         if step is None:

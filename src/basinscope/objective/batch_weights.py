@@ -13,8 +13,8 @@ from torch import Tensor
 from basinscope.batches import nested, objects
 from basinscope.batches.frozen import FrozenData, count
 from basinscope.errors import BasinscopeError, BasinscopeWarning
-from basinscope.objective.denominators import Denominators, Term, batch_denominators
-from basinscope.objective.example_weights import ExampleWeighting, close, weighted_sum
+from basinscope.objective.denominators import Denominators, MeanInLoss, batch_denominators
+from basinscope.objective.example_shares import ExampleWeighting, close, weighted_sum
 from basinscope.objective.per_example import PerExample
 from basinscope.objective.replica import Replica
 from basinscope.runtime.logs import UNSUPPORTED, attempt
@@ -248,7 +248,7 @@ def _cut_for_errors(data: FrozenData, size: int) -> int | None:
     return max(min(size, data.examples // LEAST_BATCHES), 1)
 
 
-def _loss_and_terms(replica: Replica, batch: Any) -> tuple[Tensor, list[Term]]:
+def _loss_and_terms(replica: Replica, batch: Any) -> tuple[Tensor, list[MeanInLoss]]:
     with Denominators() as watch:
         loss = replica.task.score(*replica.forward(batch))
         loss = loss.mean() if loss.ndim else loss

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from basinscope.errors import BasinscopeError, brief
-from basinscope.objective.observers import hold_observers
+from basinscope.objective.quantisation import hold_observers
 from basinscope.objective.references import Rebinder
 from basinscope.objective.task import Task
 from basinscope.runtime.devices import in_precision

@@ -22,7 +22,7 @@ _LINEAR |= {"radd", "iadd", "isub", "rmul", "imul"}
 _LINEAR |= {"clone", "squeeze", "unsqueeze", "view", "reshape", "type_as", "where", "nan_to_num"}
 
 
-class Term(NamedTuple):
+class MeanInLoss(NamedTuple):
     """One mean within a loss. Its denominator is NaN if the loss is not linear in it."""
 
     value: float
@@ -34,9 +34,9 @@ class Denominators(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._terms: dict[int, tuple[Tensor, list[Term]]] = {}
+        self._terms: dict[int, tuple[Tensor, list[MeanInLoss]]] = {}
 
-    def terms_of(self, value: Any) -> list[Term]:
+    def terms_of(self, value: Any) -> list[MeanInLoss]:
         return self._terms.get(id(value), (value, []))[1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,7 +52,7 @@ class Denominators(TorchFunctionMode):
                 terms = [term._replace(denominator=np.nan) for term in terms]
             self._terms[id(result)] = result, terms
         elif result.numel() == 1 and (found := _denominator(func, args, kwargs or {})) is not None:
-            self._terms[id(result)] = result, [Term(float(result.detach()), float(found))]
+            self._terms[id(result)] = result, [MeanInLoss(float(result.detach()), float(found))]
         return result
 
 
@@ -68,7 +68,7 @@ def _denominator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def batch_denominators(
-    losses: Sequence[Sequence[Term]], sizes: Sequence[int]
+    losses: Sequence[Sequence[MeanInLoss]], sizes: Sequence[int]
 ) -> list[float] | None:
     """A weight for each batch under which their losses add up, or None if there is none."""
     if len({len(terms) for terms in losses}) > 1 or len(losses[0]) == sizes[0] > 2:

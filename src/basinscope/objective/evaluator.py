@@ -13,16 +13,16 @@ from torch import Tensor
 from basinscope.batches.freezing import DEFAULT_BATCH_SIZE
 from basinscope.batches.frozen import FrozenData, count
 from basinscope.batches.rows import features, order_shows
-from basinscope.objective import batchnorm, tuning
+from basinscope.objective import autotuning, batchnorm
+from basinscope.objective.autotuning import TuningChoices
 from basinscope.objective.batch_weights import BatchWeights, WeightedBatch, find_batch_weights
 from basinscope.objective.classification import predictions
 from basinscope.objective.measurement import Measurement, row_sums, standard_error
 from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.per_example import PerExample
 from basinscope.objective.replica import Replica
+from basinscope.objective.skeleton import SharedState
 from basinscope.objective.task import Task, as_score
-from basinscope.objective.template import SharedState
-from basinscope.objective.tuning import TuningChoices
 from basinscope.runtime.devices import halving_on_out_of_memory
 
 _LEAST_FOR_STATISTICS = 4
@@ -74,7 +74,7 @@ class Evaluator:
         self._choices, self._shared = choices, shared
         self._weighted_batches: dict[int | None, list[WeightedBatch]] = {}
         self._for_statistics: dict[int | None, FrozenData] = {}
-        self._footprint = shared.template.footprint
+        self._footprint = shared.skeleton.footprint
         self._each: PerExample | None = None
         self._is_classifier = True  # Until an output shows otherwise.
         # By the weights that the search began at: its lowest loss, and the loss that would end it.
@@ -131,9 +131,9 @@ class Evaluator:
 
     @torch.no_grad()
     def _time_sizes(self) -> int:
-        limit = tuning.largest_batch(self._footprint, self.replica.device)
+        limit = autotuning.largest_batch(self._footprint, self.replica.device)
         with self.replica.running():
-            return tuning.choose_size(self._run, self.data, limit, self.replica.device)
+            return autotuning.choose_size(self._run, self.data, limit, self.replica.device)
 
     @property
     def statistics_batches(self) -> list[Any]:

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from basinscope.errors import BasinscopeError, BasinscopeWarning
-from basinscope.objective import trials
+from basinscope.objective import observations
 from basinscope.objective.function_modes import HeldPadding
+from basinscope.objective.mode_finding import training_classes
 from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.replica import Replica, RunMode
-from basinscope.objective.try_out import training_classes
 from basinscope.runtime.logs import UNSUPPORTED, attempt, gave_up
 from basinscope.weights.points import Point
 
@@ -75,10 +75,10 @@ def differentiable_mode(
     copies: ModelCopies, point: Point, names: Sequence[str], context: Context
 ) -> RunMode:
     """The plainest mode in which the gradient of `names` is the slope of the evaluated loss."""
-    plain, module = copies.mode, copies.template.source.module
+    plain, module = copies.mode, copies.skeleton.source.module
     candidates = [plain, replace(plain, reloads=True)]
     candidates += [replace(plain, training=c) for c in training_classes(module)]
-    expected: trials.Observation = {}
+    expected: observations.Observation = {}
 
     def passes(mode: RunMode) -> bool | None:
         """None if it cannot be differentiated at all."""
@@ -86,7 +86,9 @@ def differentiable_mode(
         with attempt(what, *UNSUPPORTED):
             check = _SlopeCheck(copies, mode, point, context)
             expected.update(expected or check.evaluated())
-            if trials.first_difference(expected, check.differentiated(names), check.loss_size):
+            if observations.first_difference(
+                expected, check.differentiated(names), check.loss_size
+            ):
                 gave_up(what, "the loss is not the one that was evaluated")
             elif check.mismatches(names):
                 gave_up(what, "the gradient is not the slope of the loss")
@@ -124,9 +126,9 @@ def _loss_of(replica: Replica, batch: Any) -> Tensor:
 class _SlopeCheck:
     def __init__(self, copies: ModelCopies, mode: RunMode, point: Point, context: Context) -> None:
         self._replica = copies.new(mode)
-        self._point, self._sample, self._context = point, copies.template.sample, context
-        self._directions = 3 if copies.template.footprint.is_small else 1
-        self.loss_size = cache(partial(trials.unfitted_loss, copies, point))
+        self._point, self._sample, self._context = point, copies.skeleton.sample, context
+        self._directions = 3 if copies.skeleton.footprint.is_small else 1
+        self.loss_size = cache(partial(observations.unfitted_loss, copies, point))
         self._place = -1
         self._gradient: dict[str, Tensor | None] = {}
         self._move(0)
@@ -134,15 +136,15 @@ class _SlopeCheck:
     def _move(self, place: int) -> None:
         if place != self._place:
             self._replica.load(self._point)
-            trials.perturb(self._replica, _AWAY, place)
+            observations.perturb(self._replica, _AWAY, place)
             self._place, self._gradient = place, {}
             self._loss = HeldPadding().around(partial(_loss_of, self._replica, self._sample))
 
     @torch.no_grad()
-    def evaluated(self) -> trials.Observation:
-        return {trials.LOSS: trials.thin(self._loss())}
+    def evaluated(self) -> observations.Observation:
+        return {observations.LOSS: observations.thin(self._loss())}
 
-    def differentiated(self, names: Sequence[str]) -> trials.Observation:
+    def differentiated(self, names: Sequence[str]) -> observations.Observation:
         """The loss as the curvature computes it. Its gradient is kept."""
         with self._context(self._replica.module):
             loss, weights = self._loss(), [self._replica.tensors[name] for name in names]
@@ -151,7 +153,7 @@ class _SlopeCheck:
                 parts = torch.autograd.grad(loss, weights, allow_unused=True)
         self._gradient = dict(zip(names, parts, strict=True))
         self._value = float(loss.detach())
-        return {trials.LOSS: trials.thin(loss)}
+        return {observations.LOSS: observations.thin(loss)}
 
     def mismatches(self, names: Sequence[str]) -> bool:
         """A fault shows in a second place too, where a kink close to the first does not."""
@@ -187,7 +189,7 @@ class _SlopeCheck:
         """Whether differences over two steps agree on a slope, and the gradient does not."""
         self._gradient_at(place, names)
         generator = torch.Generator().manual_seed(100 + seed)
-        direction = {n: trials.noise_like(self._replica.tensors[n], generator) for n in names}
+        direction = {n: observations.noise_like(self._replica.tensors[n], generator) for n in names}
         predicted = squares = 0.0
         for name, part in direction.items():
             if (gradient := self._gradient[name]) is not None:

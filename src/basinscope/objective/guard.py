@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from basinscope.errors import BasinscopeError
-from basinscope.objective import trials
+from basinscope.objective import observations
 from basinscope.objective.copies import moved, stored_tensors, unwrapped
 from basinscope.objective.function_modes import WithoutDropout
 from basinscope.objective.model_copies import ModelCopies
-from basinscope.objective.observers import hold_observers
+from basinscope.objective.observations import LOSS, Observation, first_difference, observe
+from basinscope.objective.quantisation import hold_observers
 from basinscope.objective.references import Snapshot
 from basinscope.objective.replica import Replica, RunMode, set_modes
 from basinscope.objective.task import Task
-from basinscope.objective.trials import LOSS, Observation, first_difference, observe
 from basinscope.runtime.logs import UNSUPPORTED, attempt, gave_up
 from basinscope.runtime.switches import never_autocast, seeded
 from basinscope.weights.points import Point
@@ -34,7 +34,7 @@ _STEP = 0.05  # From the weights to others, relative to their size.
 @torch.no_grad()
 def faithful_mode(copies: ModelCopies, point: Point) -> tuple[RunMode, Observation]:
     """The plainest mode in which a replica follows its weights, and what it gives at `point`."""
-    mode, failure = copies.template.mode, ""
+    mode, failure = copies.skeleton.mode, ""
     candidates = [
         replace(mode, gradients=gradients, reloads=reloads)
         for gradients in (mode.gradients, True)
@@ -60,11 +60,11 @@ def _round_trip(
     copies: ModelCopies, mode: RunMode, point: Point, *, by_module: bool
 ) -> tuple[Observation, str | None]:
     """Load `point`, other weights and `point` again, and compare with new copies."""
-    sample, size = copies.template.sample, cache(partial(trials.unfitted_loss, copies, point))
+    sample, size = copies.skeleton.sample, cache(partial(observations.unfitted_loss, copies, point))
 
     def at_other_weights(replica: Replica) -> Observation:
         replica.load(point)
-        trials.perturb(replica, _STEP)
+        observations.perturb(replica, _STEP)
         with attempt("the check at other weights", *UNSUPPORTED):  # A scale may now be negative.
             return observe(replica, sample, by_module)
         return {}
@@ -103,7 +103,9 @@ def _rewritten(replica: Replica, point: Point) -> str | None:
         (
             name
             for name, tensor in replica.tensors.items()
-            if not trials.thin(tensor).allclose(trials.thin(point[name]), 1e-6, 0, equal_nan=True)
+            if not observations.thin(tensor).allclose(
+                observations.thin(point[name]), 1e-6, 0, equal_nan=True
+            )
         ),
         None,
     )
@@ -115,7 +117,7 @@ def _numbers_kept(replica: Replica) -> Iterator[tuple[str, Tensor]]:
             if type(value) in (int, float):
                 yield f"{name}.{attribute}", torch.tensor(float(value), dtype=torch.float64)
             elif isinstance(value, Tensor) and not value.is_nested:
-                yield f"{name}.{attribute}", trials.thin(value, 64)
+                yield f"{name}.{attribute}", observations.thin(value, 64)
 
 
 def foreign_tensors(model: nn.Module, originals: list[Any]) -> dict[int, str]:
@@ -128,7 +130,7 @@ def foreign_tensors(model: nn.Module, originals: list[Any]) -> dict[int, str]:
 def leaving_untouched(model: nn.Module) -> Iterator[None]:
     def state() -> Observation:
         modes = {f"the mode of {n or 'the model'}": m.training for n, m in model.named_modules()}
-        tensors = {name: trials.thin(t, 64) for name, t in stored_tensors(model)[0].items()}
+        tensors = {name: observations.thin(t, 64) for name, t in stored_tensors(model)[0].items()}
         return tensors | {name: torch.tensor(float(mode)) for name, mode in modes.items()}
 
     before = state()
@@ -145,24 +147,24 @@ def require_agreement(
     copies: ModelCopies, model: nn.Module, task: Task, originals: list[Any], found: Observation
 ) -> None:
     """Hold what a replica `found` against the user's own model, which is then as it was."""
-    model, template, replica = unwrapped(model), copies.template, copies.new()
-    batch, has_generators = replica.placed(template.sample), replica.has_generators
+    model, skeleton, replica = unwrapped(model), copies.skeleton, copies.new()
+    batch, has_generators = replica.placed(skeleton.sample), replica.has_generators
     if has_generators or any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
         gave_up("the check against the model itself", "its state could not be put back")
         return
     del replica
 
     def own(by_module: bool) -> Observation:
-        state, mode = Snapshot(originals), template.mode
+        state, mode = Snapshot(originals), skeleton.mode
 
         def stand_in(tensor: Tensor) -> Tensor:
-            other = moved(tensor, template.device, template.layout.dtype)
+            other = moved(tensor, skeleton.device, skeleton.layout.dtype)
             is_weight = isinstance(tensor, nn.Parameter)
             return nn.Parameter(other, tensor.requires_grad) if is_weight else other
 
         with (
-            seeded(copies.seed, template.device),
-            never_autocast(template.device),
+            seeded(copies.seed, skeleton.device),
+            never_autocast(skeleton.device),
             torch.inference_mode(False),
             torch.set_grad_enabled(mode.gradients),
             WithoutDropout() if mode.training else nullcontext(),
@@ -172,18 +174,20 @@ def require_agreement(
                 with attempt("the check against the model itself", BasinscopeError, *UNSUPPORTED):
                     set_modes(model, task, mode.training)
                     hold_observers(model)
-                    return trials.observed(model, task, lambda: task.apply(model, batch), by_module)
+                    return observations.observed(
+                        model, task, lambda: task.apply(model, batch), by_module
+                    )
                 return {}
             finally:
                 state.restore()
 
     def size() -> float:
-        return trials.unfitted_loss(copies, template.read(model, "The model"))
+        return observations.unfitted_loss(copies, skeleton.read(model, "The model"))
 
     if first_difference(own(by_module=False), found, size):
         replica = copies.new()
-        replica.load(template.read(model, "The model"))
-        place = first_difference(own(by_module=True), observe(replica, template.sample, True))
+        replica.load(skeleton.read(model, "The model"))
+        place = first_difference(own(by_module=True), observe(replica, skeleton.sample, True))
         raise BasinscopeError(
             f"A copy of the model does not compute what the model does: {place or LOSS} differs. "
             "It loses something in copy.deepcopy, or keeps a result from earlier weights. Check "

@@ -16,7 +16,8 @@ from basinscope.batches.fingerprints import fingerprint
 from basinscope.batches.frozen import FrozenData
 from basinscope.batches.objects import all_tensors
 from basinscope.errors import BasinscopeError
-from basinscope.objective import tuning
+from basinscope.objective import autotuning
+from basinscope.objective.autotuning import TuningChoices
 from basinscope.objective.batchnorm import MODES, require_statistics, same_statistics, tensor_name
 from basinscope.objective.copies import unwrapped
 from basinscope.objective.differentiable_loss import DifferentiableLoss
@@ -26,13 +27,12 @@ from basinscope.objective.guard import faithful_mode
 from basinscope.objective.job import Job
 from basinscope.objective.measurement import Measurement, named_scalars
 from basinscope.objective.model_copies import ModelCopies
+from basinscope.objective.observations import sketch
 from basinscope.objective.provenance import labelled
 from basinscope.objective.replica import Replica, RunMode
+from basinscope.objective.skeleton import SharedState
 from basinscope.objective.task import Task
-from basinscope.objective.template import SharedState
 from basinscope.objective.trained_parts import trained_parts
-from basinscope.objective.trials import sketch
-from basinscope.objective.tuning import TuningChoices
 from basinscope.runtime.checks import one_of, whole_number
 from basinscope.runtime.logs import UNSUPPORTED, attempt
 from basinscope.weights.points import Point, Weights, is_finite, weights_name
@@ -70,11 +70,11 @@ class Landscape:
 
     def __init__(self, model: nn.Module, shared: SharedState, seed: int, batchnorm: str) -> None:
         self.model, self.seed, self.batchnorm = model, seed, batchnorm
-        self._shared, self._template = shared, shared.template
-        self.device, self.footprint = shared.template.device, shared.template.footprint
-        self.copies = ModelCopies(shared.template, seed)
+        self._shared, self._skeleton = shared, shared.skeleton
+        self.device, self.footprint = shared.skeleton.device, shared.skeleton.footprint
+        self.copies = ModelCopies(shared.skeleton, seed)
         self.data, self.held_out, self.sources = shared.data, shared.held_out, shared.sources
-        self.expected, self.layout = shared.template.expected, shared.template.layout
+        self.expected, self.layout = shared.skeleton.expected, shared.skeleton.layout
         self.choices, self.job = TuningChoices(shared.choices), Job()
         self.seconds_spent = 0.0  # Before the call, as on loading the model. Budgets count it.
         self._evaluators: dict[tuple[FrozenData, str, frozenset[str], bool], Evaluator] = {}
@@ -100,13 +100,13 @@ class Landscape:
     @property
     def resting(self) -> frozenset[str]:
         """The batch norms to which the mode does not apply. "batch" is as the user trains."""
-        in_training = self._template.mode.resting if self.batchnorm == "batch" else frozenset()
-        return self.frozen_norms | (in_training & self._template.norm_layers)
+        in_training = self._skeleton.mode.resting if self.batchnorm == "batch" else frozenset()
+        return self.frozen_norms | (in_training & self._skeleton.norm_layers)
 
     @property
     def frozen_base(self) -> set[str]:
         """Frozen weights that are too large to copy, which a point shares with the model."""
-        return self._template.frozen
+        return self._skeleton.frozen
 
     @property
     def is_outdated(self) -> bool:
@@ -116,16 +116,16 @@ class Landscape:
     @property
     def has_batchnorm(self) -> bool:
         """Whether it has any that is not at rest."""
-        return bool(self._template.norm_layers - self.resting)
+        return bool(self._skeleton.norm_layers - self.resting)
 
     @property
     def sample(self) -> Any:
         """A batch of a few real examples."""
-        return self._template.sample
+        return self._skeleton.sample
 
     @property
     def task(self) -> Task:
-        return self._template.task
+        return self._skeleton.task
 
     @property
     def replica(self) -> Replica:
@@ -172,7 +172,7 @@ class Landscape:
         if not self.has_batchnorm or not (self.batchnorm == "keep" or self._finds_frozen_norms):
             return self
         points = iter(checkpoints)
-        first, frozen = next(points), self._template.norm_layers
+        first, frozen = next(points), self._skeleton.norm_layers
 
         def is_frozen(layer: str, point: Point) -> bool:
             mean, weight = (tensor_name(layer, name) for name in ("running_mean", "weight"))
@@ -200,7 +200,7 @@ class Landscape:
         if seed != self.seed:
             other.seed, other.copies, other._evaluators = (
                 seed,
-                ModelCopies(self._template, seed),
+                ModelCopies(self._skeleton, seed),
                 {},
             )
             other.use_mode(self.copies.mode)
@@ -208,18 +208,18 @@ class Landscape:
 
     def point(self, weights: Weights = None) -> Point:
         """`weights` checked against the model. None means the model's weights as they are now."""
-        template = self._template
+        skeleton = self._skeleton
         model = unwrapped(self.model)
         if isinstance(weights, nn.Module) and (state := module_for(model, unwrapped(weights))):
-            given = {name: t.clone() for name, t in template.fit(state, "The module").items()}
+            given = {name: t.clone() for name, t in skeleton.fit(state, "The module").items()}
         elif weights is None or isinstance(weights, nn.Module):
-            live = template.read(self.model if weights is None else weights, "The module")
+            live = skeleton.read(self.model if weights is None else weights, "The module")
             # Training goes on changing the others. A frozen base may be most of the memory.
-            frozen = template.frozen
+            frozen = skeleton.frozen
             given = {name: t if name in frozen else t.clone() for name, t in live.items()}
         elif isinstance(weights, str | os.PathLike | Mapping):
             label = weights_name(weights, "The state dict")
-            given = read_for(model, weights, label, lambda state: template.fit(state, label))
+            given = read_for(model, weights, label, lambda state: skeleton.fit(state, label))
         else:
             raise BasinscopeError(
                 f"Weights must be None, a state dict, a module or a path, not a "
@@ -227,15 +227,15 @@ class Landscape:
             )
         if len(given) < len(self.expected.tensors):  # Frozen tensors need not be saved.
             self.unsaved |= self.expected.tensors.keys() - given.keys()
-            own = template.read(self.model, "The model")
+            own = skeleton.read(self.model, "The model")
             if self.batchnorm == "keep":
-                require_statistics(template.norm_layers, given, own, weights_name(weights, "It"))
+                require_statistics(skeleton.norm_layers, given, own, weights_name(weights, "It"))
             given = own | given
         return {name: given[name] for name in self.expected.tensors}
 
     def state_dict(self, point: Point) -> dict[str, Any]:
         """`point` as the user's model loads it: its names, its precision, on the CPU."""
-        return self._template.state_dict(self.model, point)
+        return self._skeleton.state_dict(self.model, point)
 
     def check(self, point: Point) -> None:
         """Have the guard check the model at weights that a user gave, unless it has."""
@@ -244,7 +244,7 @@ class Landscape:
             # Some losses refuse a diverged point, which the measurement knows how to report.
             with attempt("checking these weights", *UNSUPPORTED):
                 checked[key] = faithful_mode(self.copies, point)[0]
-        self.use_mode(checked.get(key, self._template.mode))
+        self.use_mode(checked.get(key, self._skeleton.mode))
 
     def use_mode(self, needed: RunMode) -> None:
         """From now on, run the model with the precautions of `needed` as well."""
@@ -348,7 +348,7 @@ class Landscape:
             "examples": self.examples,
             **held_out,
             "batchnorm": self.batchnorm,
-            "batchnorm_layers": len(self._template.norm_layers - self.resting),
+            "batchnorm_layers": len(self._skeleton.norm_layers - self.resting),
             "device": str(self.device),
             "evaluator": json.dumps(self.choices.reported(self.evaluator().name)),
         }
@@ -364,4 +364,4 @@ class Landscape:
         small = self.data.head(min(32, batch_weights.batch_size or 32))
         with self.replica.running():
             batch = small if batch_weights.any_cut else batch_weights.weighted_batches()[0].batch
-            return tuning.channels_last_is_faster(self.replica, batch)
+            return autotuning.channels_last_is_faster(self.replica, batch)

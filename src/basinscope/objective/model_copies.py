@@ -5,7 +5,7 @@ from weakref import WeakSet
 import torch
 
 from basinscope.objective.replica import Replica, RunMode
-from basinscope.objective.template import Template
+from basinscope.objective.skeleton import Skeleton
 from basinscope.runtime.logs import logger
 
 
@@ -15,9 +15,9 @@ class ModelCopies:
     A replica is freed with the last reference to it, so whatever holds one must not be in a cycle.
     """
 
-    def __init__(self, template: Template, seed: int) -> None:
-        self.template, self.seed = template, seed
-        self.mode = template.mode  # With all that this call's weights have asked for so far.
+    def __init__(self, skeleton: Skeleton, seed: int) -> None:
+        self.skeleton, self.seed = skeleton, seed
+        self.mode = skeleton.mode  # With all that this call's weights have asked for so far.
         self.most_alive = 0
         self._alive = WeakSet[Replica]()
         self._shared: dict[RunMode, Replica] = {}
@@ -31,10 +31,10 @@ class ModelCopies:
         return self._shared[self.mode]
 
     def new(self, mode: RunMode | None = None, dtype: torch.dtype | None = None) -> Replica:
-        """One that only the caller moves, by default in the template's mode and precision."""
-        template = self.template
-        mode, dtype = mode or template.mode, dtype or template.layout.dtype
-        replica = Replica(template.source, mode, template.device, dtype, self.seed)
+        """One that only the caller moves, by default in the skeleton's mode and precision."""
+        skeleton = self.skeleton
+        mode, dtype = mode or skeleton.mode, dtype or skeleton.layout.dtype
+        replica = Replica(skeleton.source, mode, skeleton.device, dtype, self.seed)
         self._alive.add(replica)
         if len(self._alive) > self.most_alive:
             self.most_alive = len(self._alive)

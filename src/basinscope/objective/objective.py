@@ -16,12 +16,12 @@ from basinscope.objective import guard
 from basinscope.objective.batchnorm import MODES
 from basinscope.objective.copies import hollow_copy, unwrapped, working_dtype
 from basinscope.objective.landscape import Landscape
+from basinscope.objective.mode_finding import ModeFinder
 from basinscope.objective.model_copies import ModelCopies
+from basinscope.objective.observations import sketch
+from basinscope.objective.skeleton import SharedState, Skeleton
 from basinscope.objective.task import Forward, Scorer, Task
-from basinscope.objective.template import SharedState, Template
 from basinscope.objective.trained_parts import TrainedParts, trained_parts
-from basinscope.objective.trials import sketch
-from basinscope.objective.try_out import TryOut
 from basinscope.runtime.checks import one_of, whole_number
 from basinscope.runtime.devices import choose_device, reuse_freed_memory
 from basinscope.weights.points import Weights
@@ -123,16 +123,16 @@ class Objective:
         """Copy the model as it is now, and have the guard find out how it must be run."""
         task, dtype = self._task, working_dtype(model)
         source, originals = hollow_copy(model, task, self.device, dtype)
-        template = Template(source, self.device, dtype)
-        template.mode = replace(template.mode, resting=trained.resting)
-        point, copies = template.read(model, "The model"), ModelCopies(template, self.seed)
+        skeleton = Skeleton(source, self.device, dtype)
+        skeleton.mode = replace(skeleton.mode, resting=trained.resting)
+        point, copies = skeleton.read(model, "The model"), ModelCopies(skeleton, self.seed)
         with guard.leaving_untouched(model):
-            try_out = TryOut(copies, point, guard.foreign_tensors(model, originals))
-            frozen, other = try_out.run(frozen, other)
-            template.mode, found = guard.faithful_mode(copies, point)
+            finder = ModeFinder(copies, point, guard.foreign_tensors(model, originals))
+            frozen, other = finder.run(frozen, other)
+            skeleton.mode, found = guard.faithful_mode(copies, point)
             guard.require_agreement(copies, model, task, originals, found)
-        shared = SharedState(template, trained, frozen, other, sources, batch_size_is_fixed)
-        shared.checked[(sketch(point),)] = template.mode
+        shared = SharedState(skeleton, trained, frozen, other, sources, batch_size_is_fixed)
+        shared.checked[(sketch(point),)] = skeleton.mode
         return shared
 
     def _current(self) -> SharedState:

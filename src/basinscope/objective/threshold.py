@@ -8,7 +8,7 @@ from basinscope.errors import BasinscopeError
 from basinscope.objective.constant_network import ConstantNetwork
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
-from basinscope.objective.trials import sketch
+from basinscope.objective.observations import sketch
 from basinscope.runtime.logs import UNSUPPORTED, attempt
 from basinscope.weights.points import Point
 

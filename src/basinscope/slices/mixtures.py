@@ -13,7 +13,7 @@ from torch import Tensor
 from basinscope.errors import BasinscopeError
 from basinscope.objective.copies import stored_tensors, unwrapped
 from basinscope.objective.landscape import Landscape
-from basinscope.objective.trials import Observation, first_difference, observe, thin
+from basinscope.objective.observations import Observation, first_difference, observe, thin
 from basinscope.runtime.logs import UNSUPPORTED
 from basinscope.weights.points import Point, equal
 

@@ -16,12 +16,12 @@ from basinscope.studies.optimizers.measuring import DistanceFromFork, ExtremeEig
 from basinscope.studies.optimizers.networks import Net, Transformer
 from basinscope.studies.optimizers.probe_sweeps import ProbeSweep
 from basinscope.studies.optimizers.settings import Convergence
-from basinscope.studies.optimizers.tasks import Method, Task
+from basinscope.studies.optimizers.tasks import Method, Workload
 from basinscope.studies.optimizers.training import RateTuning, Training, converged
 from basinscope.studies.runs import Store
 
 DIGITS = Data("digits", 64, 32, 32, size=4)
-TASK = Task(Net("mlp", 1 / 64, depth=1, dropout=0.1), DIGITS, 6, 16, cooldown=0.7)
+TASK = Workload(Net("mlp", 1 / 64, depth=1, dropout=0.1), DIGITS, 6, 16, cooldown=0.7)
 
 
 def test_the_splits_share_no_example():

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from basinscope.errors import BasinscopeError
 from basinscope.formats.marks import is_merge, without_merges
 from basinscope.objective.copies import hollow_copy, unwrapped, working_dtype
+from basinscope.objective.skeleton import Skeleton
 from basinscope.objective.task import Task
-from basinscope.objective.template import Template
 from basinscope.runtime.torch_internals import plain_name
 from basinscope.weights.ordering import in_order
 from basinscope.weights.points import NamedWeights, Point, Weights, weights_name, weights_path
@@ -80,8 +80,8 @@ class Reader:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, dtype = model, working_dtype(model)
-        self._template = Template(hollow_copy(model, Task(None), device, dtype)[0], device, dtype)
-        self.names, self.first_name = list(self._expected), self._template.expected.first_name
+        self._skeleton = Skeleton(hollow_copy(model, Task(None), device, dtype)[0], device, dtype)
+        self.names, self.first_name = list(self._expected), self._skeleton.expected.first_name
         self.parameters = [
             name
             for name, tensor in self._expected.items()
@@ -92,7 +92,7 @@ class Reader:
 
     @property
     def _expected(self) -> Mapping[str, Tensor]:
-        return self._template.expected.tensors
+        return self._skeleton.expected.tensors
 
     def read(self, weights: Weights, *, note: bool = False) -> Point:
         """With `note`, `dtypes` is widened to hold these weights."""
@@ -110,7 +110,7 @@ class Reader:
             module = self.model if weights is None else weights
             if note:
                 self._note(module.state_dict())
-            return self._template.read(module, "The module")
+            return self._skeleton.read(module, "The module")
         if isinstance(weights, DeferredWeights):
             return fit(weights.load())
         if not isinstance(weights, str | os.PathLike | Mapping):
@@ -122,14 +122,14 @@ class Reader:
 
     def fitted(self, state: Mapping[str, Any], label: str) -> Point:
         """The point of a state dict, with the model's own values for what it need not hold."""
-        given = self._template.fit(state, label)
+        given = self._skeleton.fit(state, label)
         if len(given) < len(self.names):
             self.unsaved |= set(self.names) - given.keys()
-            given = self._template.read(self.model, "The model") | given
+            given = self._skeleton.read(self.model, "The model") | given
         return {name: given[name] for name in self.names}
 
     def state_dict(self, point: Point, dtypes: Mapping[str, torch.dtype]) -> dict[str, Any]:
-        state = self._template.state_dict(self.model, point)
+        state = self._skeleton.state_dict(self.model, point)
         cast = {name: point[name].to("cpu", dtype, copy=True) for name, dtype in dtypes.items()}
         for key, value in state.items():
             if isinstance(value, Tensor) and value.is_floating_point():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from basinscope.basins.passes import at_most, batches_of, traced
-from basinscope.basins.symmetry.matching import Term, term_of
+from basinscope.basins.symmetry.matching import BlockPair, block_pair
 from basinscope.basins.symmetry.symmetries import Probe, Symmetries
 from basinscope.graph.layers import layer_at
 from basinscope.graph.structure import Node
@@ -21,9 +21,9 @@ _MOST_ROWS = 16384
 _MOST_NUMBERS = 2**27  # for each network
 
 
-def activation_terms(
+def activation_pairs(
     landscape: Landscape, symmetries: Symmetries, reference: Point, other: Point
-) -> list[Term]:
+) -> list[BlockPair]:
     """Each unit's activations are standardised, so that the search maximises correlation."""
     landscape = at_most(landscape, _MOST_EXAMPLES)
     network = landscape.differentiable(reference)
@@ -48,7 +48,7 @@ def activation_terms(
         ]
         if pairs:
             ours, theirs = (_standardised(torch.cat(side)) for side in zip(*pairs, strict=True))
-            terms += [term_of(block, ours, theirs) for block in blocks]
+            terms += [block_pair(block, ours, theirs) for block in blocks]
     return terms
 
 

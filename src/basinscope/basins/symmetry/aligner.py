@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from basinscope.basins.passes import batches_of, evenly_spaced, traced
-from basinscope.basins.symmetry.activations import activation_terms
+from basinscope.basins.symmetry.activations import activation_pairs
 from basinscope.basins.symmetry.bases import Symmetry, scrambled
 from basinscope.basins.symmetry.continuous import (
     ContinuousSearch,
@@ -148,7 +148,7 @@ class Aligner:
         if method == "weights":
             terms = weight_terms(symmetries.blocks, *pair, self._parameters)
         else:
-            terms = activation_terms(self.landscape, symmetries, *pair)
+            terms = activation_pairs(self.landscape, symmetries, *pair)
         orders = match(terms, seed=self.landscape.seed)
 
         def reordered(groups: list[Group]) -> Point:

@@ -23,7 +23,7 @@ _MOST_ROUNDS = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class BlockPair:
     """One block in both networks."""
 
     block: Block
@@ -48,26 +48,26 @@ class Term:
         return [place for place in self.block.places if place.dim not in dims]
 
 
-def term_of(block: Block, reference: Tensor, other: Tensor) -> Term:
-    return Term(block, block.view(reference), block.view(other))
+def block_pair(block: Block, reference: Tensor, other: Tensor) -> BlockPair:
+    return BlockPair(block, block.view(reference), block.view(other))
 
 
 def weight_terms(
     blocks: Iterable[Block], reference: Point, other: Point, parameters: Collection[str]
-) -> list[Term]:
+) -> list[BlockPair]:
     return [
-        term_of(block, reference[block.tensor], other[block.tensor])
+        block_pair(block, reference[block.tensor], other[block.tensor])
         for block in blocks
         if block.tensor in parameters and other[block.tensor].is_floating_point()
     ]
 
 
-Occurrence = tuple[Term, Place]
+Occurrence = tuple[BlockPair, Place]
 # Whether a term may be used, given the places in it that the step does not reorder.
 Trust = Callable[[list[Place]], bool]
 
 
-def match(terms: list[Term], *, seed: int) -> dict[Group, Tensor]:
+def match(terms: list[BlockPair], *, seed: int) -> dict[Group, Tensor]:
     """The permutations, identities aside, at a local minimum of the squared distance."""
     search = _Search(terms)
     with task("Matching units") as advance:
@@ -77,7 +77,7 @@ def match(terms: list[Term], *, seed: int) -> dict[Group, Tensor]:
 
 
 class _Search:
-    def __init__(self, terms: list[Term]) -> None:
+    def __init__(self, terms: list[BlockPair]) -> None:
         self.terms = terms
         self.orders: dict[Group, Tensor] = {}
         self.occurrences: dict[Group, list[Occurrence]] = defaultdict(list)

@@ -12,7 +12,7 @@ from basinscope.batches import nested
 from basinscope.batches.frozen import count
 from basinscope.graph.tracing import NotTraceableError, batch_form, trace, trying_users_code
 from basinscope.objective.evaluator import Evaluator, joined
-from basinscope.objective.example_weights import close
+from basinscope.objective.example_shares import close
 from basinscope.objective.landscape import HELD_OUT, Landscape
 from basinscope.objective.measurement import Array, Measurement
 from basinscope.runtime.switches import full_precision, quiet_vmap

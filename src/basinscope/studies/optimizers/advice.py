@@ -18,7 +18,7 @@ from basinscope.studies.definition import Experiment, Outcome, Plot
 from basinscope.studies.grids import Grid, stacked, tables
 from basinscope.studies.optimizers.data import splits
 from basinscope.studies.optimizers.settings import Settings
-from basinscope.studies.optimizers.tasks import Method, Task, clock
+from basinscope.studies.optimizers.tasks import Method, Workload, clock
 from basinscope.studies.optimizers.training import Training, at_rates
 from basinscope.studies.rates import AT_AN_EDGE, edges, extended
 from basinscope.studies.runs import Run, Store
@@ -28,7 +28,7 @@ from basinscope.studies.runs import Run, Store
 class TriedRate(Run, stored_as="TriedRate"):
     """The rate that short trials advise. They see the training split alone."""
 
-    task: Task
+    task: Workload
     method: Method
     seed: int
     budget: float
@@ -60,7 +60,7 @@ class TriedRate(Run, stored_as="TriedRate"):
 class LimitRate(Run, stored_as="AdvisedRate"):
     """For comparison: `safety` times the largest rate that is stable at the initial point."""
 
-    task: Task
+    task: Workload
     method: Method
     seed: int
     safety: float

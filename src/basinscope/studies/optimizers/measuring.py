@@ -11,7 +11,7 @@ import xarray as xr
 import basinscope as bs
 from basinscope.runtime.switches import ignoring_warnings
 from basinscope.studies.optimizers.settings import Settings
-from basinscope.studies.optimizers.tasks import Task
+from basinscope.studies.optimizers.tasks import Workload
 from basinscope.studies.optimizers.training import Training
 from basinscope.studies.runs import Run, Store
 
@@ -24,12 +24,14 @@ def _missing(*names: str) -> xr.Dataset:
     return xr.Dataset(dict.fromkeys(names, math.nan))
 
 
-def _slice_seconds(task: Task, examples: int, points: int, batchnorm: str = "recompute") -> float:
+def _slice_seconds(
+    task: Workload, examples: int, points: int, batchnorm: str = "recompute"
+) -> float:
     passes = 2 if has_batchnorm(task) and batchnorm == "recompute" else 1
     return passes * points * task.seconds(min(examples, task.data.train))
 
 
-def has_batchnorm(task: Task) -> bool:
+def has_batchnorm(task: Workload) -> bool:
     return task.net.batchnorm and task.net.name in ("nin", "vgg", "resnet")
 
 

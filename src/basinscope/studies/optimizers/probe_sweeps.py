@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 
 from basinscope.studies.grids import on_axes
 from basinscope.studies.optimizers.data import splits
-from basinscope.studies.optimizers.tasks import Base, Method, Task, clock
+from basinscope.studies.optimizers.tasks import Base, Method, Workload, clock
 from basinscope.studies.rates import RateSearch, extended
 from basinscope.studies.runs import Run, Store
 from basinscope.training.loop import train
@@ -29,7 +29,7 @@ class ProbeSweep(RateSearch, Run, stored_as="Sweep"):
     The variants alternate, so that a change in the machine's load falls on all of them.
     """
 
-    task: Task
+    task: Workload
     base: Base
     rates: tuple[float, ...]
     tolerance: float
@@ -90,7 +90,7 @@ class ProbeSweep(RateSearch, Run, stored_as="Sweep"):
 class _MarkRecorder:
     """Scores, training time and the probe's direction at each mark; its own time is left out."""
 
-    def __init__(self, task: Task, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, task: Workload, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         self._task, self._model, self._optimizer = task, model, optimizer
         self._marks = np.ceil(MARKS * task.epochs * task.steps - 1e-9).astype(int).tolist()
         self._rows: dict[int, dict[str, float]] = {}

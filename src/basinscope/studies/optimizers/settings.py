@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from basinscope.errors import BasinscopeError
 from basinscope.studies.optimizers.regime_problems import Problem
-from basinscope.studies.optimizers.tasks import Base, Task
+from basinscope.studies.optimizers.tasks import Base, Workload
 from basinscope.studies.settings import Bound, Count, Positive
 
 Fraction = Annotated[float, Bound("between 0 and 1", lambda value: 0 < value < 1)]
@@ -36,7 +36,7 @@ class Convergence:
 class Family:
     """One task, the optimizers compared on it, and the rates that each may choose from."""
 
-    task: Task
+    task: Workload
     optimizers: Annotated[Bases, _DISTINCT, _SEVERAL]
     rates: Rates
     convergence: Convergence = Convergence()
@@ -80,7 +80,7 @@ class Rules:
 class Probes:
     """Question a. `task` is run at each of `batch_sizes`, for that many `epochs` of the base."""
 
-    task: Task
+    task: Workload
     batch_sizes: tuple[Count, ...]
     epochs: tuple[Count, ...]
     rates: Rates
@@ -118,7 +118,7 @@ class Advice:
     It is drawn beside `safety` times the stability limit at the initial point, on `examples`.
     """
 
-    task: Task
+    task: Workload
     grid: tuple[Positive, ...]
     base: Literal["sgd", "momentum"] = "momentum"
     safety: Positive = 0.5

@@ -27,7 +27,7 @@ from basinscope.studies.optimizers.settings import (
     Regimes,
     Settings,
 )
-from basinscope.studies.optimizers.tasks import Base, Task
+from basinscope.studies.optimizers.tasks import Base, Workload
 
 _FIVE: tuple[Base, ...] = ("sgd", "momentum", "rmsprop", "adadelta", "adam")
 _THREE: tuple[Base, ...] = ("sgd", "rmsprop", "adam")
@@ -60,21 +60,27 @@ def _cpu() -> Settings:
     text_rates = _around(sgd=4, momentum=0.5, rmsprop=0.004, adadelta=4, adam=0.008, adagrad=0.1)
     words = Data("ptb", 256, 512, 512, size=20, vocabulary=500)
     letters = Data("tinyshakespeare", 256, 256, 256, size=32, vocabulary=65)
-    perceptron = Task(Net("mlp", 1 / 2), replace(images, train=2048, size=8), 120, 64)
+    perceptron = Workload(Net("mlp", 1 / 2), replace(images, train=2048, size=8), 120, 64)
     return Settings(
-        nin=Family(Task(Net("nin", 1 / 6), images, 100, 64), _SIX, image_rates, stored=_QUARTERS),
-        vgg=Family(Task(Net("vgg", 1 / 8), images, 60, 64), _FIVE, image_rates),
-        lstm=Family(Task(Net("lstm", 0.48, depth=1), words, 240, 16, clip=1.0), _FIVE, text_rates),
+        nin=Family(
+            Workload(Net("nin", 1 / 6), images, 100, 64), _SIX, image_rates, stored=_QUARTERS
+        ),
+        vgg=Family(Workload(Net("vgg", 1 / 8), images, 60, 64), _FIVE, image_rates),
+        lstm=Family(
+            Workload(Net("lstm", 0.48, depth=1), words, 240, 16, clip=1.0), _FIVE, text_rates
+        ),
         regression=Family(
-            Task(Net("mlp", 1 / 4), Data("friedman", 1024, 1024, 1024), 150, 64), _THREE, rates
+            Workload(Net("mlp", 1 / 4), Data("friedman", 1024, 1024, 1024), 150, 64), _THREE, rates
         ),
         transformer=Family(
-            Task(Net("transformer", 3 / 16), letters, 150, 16, clip=1.0),
+            Workload(Net("transformer", 3 / 16), letters, 150, 16, clip=1.0),
             _THREE,
             text_rates | _around(sgd=0.5, rmsprop=0.002, adam=0.002),
         ),
         probes=Probes(
-            Task(Net("mlp", 1 / 8), Data("cifar10", 8192, 4096, 4096, size=8), 2, 64, cooldown=0.0),
+            Workload(
+                Net("mlp", 1 / 8), Data("cifar10", 8192, 4096, 4096, size=8), 2, 64, cooldown=0.0
+            ),
             batch_sizes=(64, 512, 8192),
             epochs=(4, 24, 100),
             rates=_PROBE_RATES,
@@ -86,7 +92,7 @@ def _cpu() -> Settings:
             memorising_epochs=150,
         ),
         advice=Advice(
-            Task(Net("resnet", 1 / 2, 8), Data("cifar10", 8192, 2048, 2048, 16), 8, 64, 0.5),
+            Workload(Net("resnet", 1 / 2, 8), Data("cifar10", 8192, 2048, 2048, 16), 8, 64, 0.5),
             grid=(0.003, 0.01, 0.03, 0.1, 0.3, 1.0),
         ),
         epochs_without_batchnorm=240,
@@ -97,7 +103,7 @@ def _cpu() -> Settings:
 def _long() -> Settings:
     """Enough images for narrow nets to generalise. Only NIN and VGG differ from `cpu`."""
     images = Data("cifar10", 10_000, 2000, 4000)
-    nin = Task(Net("nin", 1 / 4), images, 32, 32, cooldown=0.5)
+    nin = Workload(Net("nin", 1 / 4), images, 32, 32, cooldown=0.5)
     rates = _around(sgd=0.4, rmsprop=0.002, adam=0.004)
     fitted = Convergence(absolute=0.1)
     return replace(
@@ -125,21 +131,26 @@ def _paper() -> Settings:
     text_rates = rates | {"sgd": (*plain, 1.0, 4.0)}
     words = Data("ptb", 24_000, 2_500, 2_300, size=35)
     letters = Data("tinyshakespeare", 14_000, 1_500, 1_500, size=64, vocabulary=65)
-    nin = Task(Net("nin", dropout=0.5), images, 200, 128)
-    small = Task(Net("resnet", depth=8), replace(images, train=8192), 200, 128)
+    nin = Workload(Net("nin", dropout=0.5), images, 200, 128)
+    small = Workload(Net("resnet", depth=8), replace(images, train=8192), 200, 128)
     # A language model of a whole corpus levels off far above zero.
     text = Convergence(fitted=0.6)
     return Settings(
         nin=Family(nin, _SIX, rates, stored=_QUARTERS),
         vgg=Family(replace(nin, net=Net("vgg", dropout=0.5)), _SIX, rates),
         lstm=Family(
-            Task(Net("lstm", dropout=0.2), words, 100, 20, clip=1.0), _SIX, text_rates, text
+            Workload(Net("lstm", dropout=0.2), words, 100, 20, clip=1.0), _SIX, text_rates, text
         ),
         regression=Family(
-            Task(Net("mlp", depth=3), Data("friedman", 16_384, 4096, 4096), 200, 128), _SIX, rates
+            Workload(Net("mlp", depth=3), Data("friedman", 16_384, 4096, 4096), 200, 128),
+            _SIX,
+            rates,
         ),
         transformer=Family(
-            Task(Net("transformer", depth=4), letters, 100, 64, clip=1.0), _SIX, text_rates, text
+            Workload(Net("transformer", depth=4), letters, 100, 64, clip=1.0),
+            _SIX,
+            text_rates,
+            text,
         ),
         probes=Probes(
             replace(small, cooldown=0.0),
@@ -154,7 +165,7 @@ def _paper() -> Settings:
             memorising_epochs=400,
         ),
         advice=Advice(
-            Task(Net("resnet", depth=20), images, 60, 128, cooldown=0.5),
+            Workload(Net("resnet", depth=20), images, 60, 128, cooldown=0.5),
             grid=(0.003, 0.01, 0.03, 0.1, 0.3, 1.0),
             examples=4096,
         ),
@@ -171,7 +182,7 @@ def _smoke() -> Settings:
     two: tuple[Base, ...] = ("sgd", "adam")
 
     def family(net: Net, data: Data) -> Family:
-        return Family(Task(net, data, 4, 48), two, rates)
+        return Family(Workload(net, data, 4, 48), two, rates)
 
     perceptron = family(Net("mlp", 1 / 16, depth=1), images)
     return Settings(
@@ -189,7 +200,10 @@ def _smoke() -> Settings:
         ),
         generalisation=Generalisation(perceptron, 96, large_batch_epochs=8, memorising_epochs=4),
         advice=Advice(
-            Task(Net("resnet", 1 / 2, 8), images, 2, 48), grid=(0.03, 0.3), examples=48, budget=16
+            Workload(Net("resnet", 1 / 2, 8), images, 2, 48),
+            grid=(0.03, 0.3),
+            examples=48,
+            budget=16,
         ),
         seeds=2,
         epochs_without_batchnorm=6,

@@ -58,7 +58,7 @@ _READS = {"lstm": ("text",), "transformer": ("text",), "mlp": ("images", "regres
 
 
 @dataclass(frozen=True)
-class Task:
+class Workload:
     """The rate is constant, but for the last `cooldown` of training, when it falls to zero."""
 
     net: Net

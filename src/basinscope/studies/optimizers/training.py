@@ -17,7 +17,7 @@ from basinscope.jobs.store import SavePacer
 from basinscope.studies.grids import on_axes
 from basinscope.studies.optimizers.data import Pair, splits
 from basinscope.studies.optimizers.settings import Convergence, Family
-from basinscope.studies.optimizers.tasks import Base, Method, Task, clock
+from basinscope.studies.optimizers.tasks import Base, Method, Workload, clock
 from basinscope.studies.rates import RateSearch, extended
 from basinscope.studies.runs import Run, Store, load_tensors, save_tensors
 from basinscope.training.loop import train
@@ -34,7 +34,7 @@ class Training(Run, stored_as="Training"):
     of the same schedule, or, if that is None, from the parent's end with a schedule of its own.
     """
 
-    task: Task
+    task: Workload
     method: Method
     rate: float | Run
     seed: int
@@ -157,7 +157,7 @@ class _RunningTraining:
         )
 
 
-def _schedule(task: Task, first_epoch: int) -> Callable[[int], float]:
+def _schedule(task: Workload, first_epoch: int) -> Callable[[int], float]:
     total = task.epochs * task.steps
     left = total - first_epoch * task.steps
     return lambda step: min(1.0, (left - step) / max(task.cooldown * total, 1))
@@ -169,7 +169,7 @@ def at_rates(run: Training, rates: Sequence[float], store: Store) -> xr.Dataset:
     return on_axes(results, rate=rates)
 
 
-def converged(result: xr.Dataset, task: Task, test: Convergence) -> xr.DataArray:
+def converged(result: xr.Dataset, task: Workload, test: Convergence) -> xr.DataArray:
     """Which of the runs in `result` pass the test."""
     end = max(1, int(task.epochs * (1 - task.cooldown)))
     window = np.ceil(test.window * result.loss.count("epoch"))  # a branch has fewer epochs

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from basinscope.batches import nested
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.errors import BasinscopeError
-from basinscope.objective.example_weights import close
+from basinscope.objective.example_shares import close
 from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.replica import Replica
 from basinscope.objective.task import Task
@@ -97,12 +97,12 @@ def observe(replica: Replica, batch: Any, by_module: bool = False, draw: int = 0
 @torch.no_grad()
 def unfitted_loss(copies: ModelCopies, point: Point) -> float:
     """The size of the loss with the weights near zero. A fitted loss rounds on that scale."""
-    template, replica = copies.template, copies.new()
+    skeleton, replica = copies.skeleton, copies.new()
     replica.load(point)
-    for name in template.layout.names:
+    for name in skeleton.layout.names:
         replica.tensors[name].mul_(2**-10)
     with attempt("the loss at small weights", *UNSUPPORTED):
-        return float(observe(replica, template.sample)[LOSS].abs().nan_to_num(0, 0))
+        return float(observe(replica, skeleton.sample)[LOSS].abs().nan_to_num(0, 0))
     return 0.0
 
 

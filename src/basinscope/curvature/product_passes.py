@@ -19,7 +19,7 @@ from basinscope.curvature.folding import OWN_NODES, FoldedLoss
 from basinscope.curvature.groups import Groups
 from basinscope.curvature.second_order.custom_functions import check_custom_functions, custom_nodes
 from basinscope.curvature.second_order.differentiable import twice_differentiable, widened
-from basinscope.curvature.terms import Parts, Summand, Term, build_term, choose_step
+from basinscope.curvature.terms import DifferentiatedTerm, Parts, Summand, build_term, choose_step
 from basinscope.linalg.symmetric import NotFiniteError
 from basinscope.objective.batch_weights import WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
@@ -100,7 +100,7 @@ class ProductPasses:
 
     def release(self) -> None:
         """Forget all that was computed at this point."""
-        self._kept: dict[int, Term] = {}
+        self._kept: dict[int, DifferentiatedTerm] = {}
         self._sizes: dict[int, int] = {}
         self._first_order: tuple[float, Parts] | None = None
 
@@ -294,7 +294,7 @@ class ProductPasses:
         size = 2 ** int(math.log2(max(1, target * count(probe.batch) // max(saved, 1))))
         return min(size, math.ceil(self.landscape.examples / self.share.world_size))
 
-    def _first_term(self, index: int, summand: Summand) -> Term:
+    def _first_term(self, index: int, summand: Summand) -> DifferentiatedTerm:
         term, saved = self._measured(summand, self._step)
         if not term.value.isfinite():
             raise NotFiniteError(
@@ -310,7 +310,7 @@ class ProductPasses:
             self._kept[index] = term
         return term
 
-    def _measured(self, summand: Summand, step: float | None) -> tuple[Term, int]:
+    def _measured(self, summand: Summand, step: float | None) -> tuple[DifferentiatedTerm, int]:
         """A term, and the bytes that its graph holds besides the weights and the data."""
         try:
             with _saved_storages() as storages:
@@ -329,7 +329,9 @@ class ProductPasses:
         tensors = (*self.model_loss.module.parameters(), *data)
         return {t.untyped_storage().data_ptr() for t in tensors if t.layout == torch.strided}
 
-    def _multiply(self, term: Term, size: int, directions: Parts, totals: Parts) -> None:
+    def _multiply(
+        self, term: DifferentiatedTerm, size: int, directions: Parts, totals: Parts
+    ) -> None:
         rows = len(next(iter(directions.values())))
         together = min(rows, _VECTORISED_BYTES // max(size, 1))
         if together >= 4 and self._can_vectorise is None:
@@ -342,12 +344,12 @@ class ProductPasses:
             _add(_rows(totals, row), term.multiply(_rows(directions, row)))
 
 
-def _vectorised(term: Term, directions: Parts, together: int) -> Parts:
+def _vectorised(term: DifferentiatedTerm, directions: Parts, together: int) -> Parts:
     with quiet_vmap():
         return torch.vmap(term.multiply, chunk_size=together)(dict(directions))
 
 
-def _vectorises(term: Term, directions: Parts) -> bool:
+def _vectorises(term: DifferentiatedTerm, directions: Parts) -> bool:
     """Whether `torch.vmap` runs on this model, and agrees with the plain loop."""
     # The model's own backward functions may raise anything when given a batched tensor.
     with attempt("several products at once", Exception):

@@ -9,7 +9,7 @@ import torch
 
 from basinscope.batches import nested
 from basinscope.batches.frozen import FrozenData, count
-from basinscope.objective.example_weights import close
+from basinscope.objective.example_shares import close
 from basinscope.objective.footprint import Footprint
 from basinscope.objective.replica import Replica
 from basinscope.runtime.devices import available_bytes, synchronise

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from basinscope.batches import nested, objects
 from basinscope.batches.frozen import FrozenData, count
 from basinscope.errors import BasinscopeError, brief
-from basinscope.objective import trials
+from basinscope.objective import observations
 from basinscope.objective.batch_weights import examples_are_independent
 from basinscope.objective.batchnorm import named_norm_layers, norm_layers
 from basinscope.objective.model_copies import ModelCopies
@@ -35,11 +35,11 @@ def training_classes(module: nn.Module) -> list[frozenset[type]]:
     return list(dict.fromkeys([*(frozenset({each}) for each in classes[:8]), every]))
 
 
-class TryOut:
-    """Sets the template's mode and sample. `foreign` names the user's own tensors by their ids."""
+class ModeFinder:
+    """Sets the skeleton's mode and sample. `foreign` names the user's own tensors by their ids."""
 
     def __init__(self, copies: ModelCopies, point: Point, foreign: dict[int, str]) -> None:
-        self._copies, self._template = copies, copies.template
+        self._copies, self._skeleton = copies, copies.skeleton
         self._point, self._foreign = point, foreign
 
     @torch.no_grad()
@@ -47,11 +47,11 @@ class TryOut:
         self, data: FrozenData, held_out: FrozenData | None
     ) -> tuple[FrozenData, FrozenData | None]:
         """The data again, marked as whole if the model cannot take a part of a batch."""
-        template = self._template
-        template.mode = replace(template.mode, unswitched=self._folding_modules())
+        skeleton = self._skeleton
+        skeleton.mode = replace(skeleton.mode, unswitched=self._folding_modules())
         replica, can_cut, reads = self._first_pass(data)
         if self._forget_derived_tensors(replica, reads):
-            replica = self._replica(template.mode)
+            replica = self._replica(skeleton.mode)
 
         def marked(split: FrozenData, can_cut: bool) -> FrozenData:
             if can_cut and split.divisible and len(split.cut()) == 1:
@@ -70,9 +70,9 @@ class TryOut:
         """A model's own `train` may keep batch norm at rest, as in many detection models."""
         if norms := named_norm_layers(replica.module):
             with attempt("putting the model in training mode", *UNSUPPORTED), replica.training():
-                mode = self._template.mode
+                mode = self._skeleton.mode
                 resting = {name for name, layer in norms.items() if not layer.training}
-                self._template.mode = replace(mode, resting=mode.resting | resting)
+                self._skeleton.mode = replace(mode, resting=mode.resting | resting)
 
     def _replica(self, mode: RunMode) -> Replica:
         replica = self._copies.new(mode)
@@ -81,23 +81,26 @@ class TryOut:
 
     def _folding_modules(self) -> frozenset[str]:
         """Those whose own `train` or `eval` rewrites weights, as some LoRA layers do."""
-        source = self._template.source.module
+        source = self._skeleton.source.module
         own = [n for n, m in source.named_modules() if type(m).train is not nn.Module.train]
         own = [n for n in own if not isinstance(source.get_submodule(n), torch.jit.ScriptModule)]
         if not own:
             return frozenset()
         replica = self._replica(RunMode(unswitched=frozenset(own)))
-        trials.perturb(replica, 0.1)
+        observations.perturb(replica, 0.1)
         found = set()
         for name in reversed(own):
             layer, given = replica.module.get_submodule(name), source.get_submodule(name).training
-            before = trials.sketch({"": torch.zeros(1), **dict(layer.named_parameters())})
+            before = observations.sketch({"": torch.zeros(1), **dict(layer.named_parameters())})
             layer.training = given
             type(layer).train(layer, not given)
-            if trials.sketch({"": torch.zeros(1), **dict(layer.named_parameters())}) != before:
+            if (
+                observations.sketch({"": torch.zeros(1), **dict(layer.named_parameters())})
+                != before
+            ):
                 found.add(name)
         if folded := [name for name in found if not source.get_submodule(name).training]:
-            where = trials.describe(folded[0], source.get_submodule(folded[0]))
+            where = observations.describe(folded[0], source.get_submodule(folded[0]))
             raise BasinscopeError(
                 f"In evaluation mode, {where} has folded some weights into others, so they no "
                 "longer move the loss. Call model.train() first; dropout stays off all the same."
@@ -107,19 +110,19 @@ class TryOut:
     def _modes(self) -> Iterator[RunMode]:
         """The plainest first."""
         gradients = [(False, False), (True, False), (True, True)]
-        classes = [frozenset[type](), *training_classes(self._template.source.module)]
-        mixed = [False, True] if self._template.device.type != "cpu" else [False]
+        classes = [frozenset[type](), *training_classes(self._skeleton.source.module)]
+        mixed = [False, True] if self._skeleton.device.type != "cpu" else [False]
         for training, (own, of_inputs), mixes in product(classes, gradients, mixed):
-            mode = replace(self._template.mode, gradients=own, input_gradients=of_inputs)
+            mode = replace(self._skeleton.mode, gradients=own, input_gradients=of_inputs)
             yield replace(mode, training=training, mixes_devices=mixes)
 
     def _first_pass(self, data: FrozenData) -> tuple[Replica, bool, set[int]]:
-        template, failures = self._template, []
-        replica = self._replica(template.mode)
+        skeleton, failures = self._skeleton, []
+        replica = self._replica(skeleton.mode)
         for mode in self._modes():
             replica.set_mode(mode)
             try:
-                template.sample, can_cut, reads = self._sample_of(data, "data", replica)
+                skeleton.sample, can_cut, reads = self._sample_of(data, "data", replica)
             except BasinscopeError as error:
                 failures.append(error)
                 continue
@@ -133,7 +136,7 @@ class TryOut:
     ) -> tuple[Any, bool, set[int]]:
         """The fewest examples that have a loss, whether parts of batches run, and what is read."""
         whole, found = data.blocks[0].cut(None)[0], None
-        sizes = (1, 2, 8) if self._template.footprint.is_large else (2, 8)
+        sizes = (1, 2, 8) if self._skeleton.footprint.is_large else (2, 8)
         for size in (size for size in sizes if data.divisible and size < count(whole)):
             part, finite = data.few(size), False
             with attempt("running a part of a batch", Exception):  # The whole batch will show why.
@@ -159,7 +162,7 @@ class TryOut:
 
     def _pass(self, replica: Replica, batch: Any, name: str) -> tuple[bool, set[int]]:
         """Notes the widest activation, and whether it writes to its batch or draws numbers."""
-        template, task, widest = self._template, replica.task, 0
+        skeleton, task, widest = self._skeleton, replica.task, 0
 
         def note(_label: str, output: Any) -> None:
             nonlocal widest
@@ -168,9 +171,9 @@ class TryOut:
         with torch.inference_mode(False):
             trial = objects.map_all_tensors(Tensor.clone, replica.placed(batch))
         versions = list(map(version_of, objects.all_tensors(trial)))
-        with trials.watching(replica.module, note), replica.running():
+        with observations.watching(replica.module, note), replica.running():
             before = RandomState([replica.device]).values()
-            with trials.Reads(self._foreign) as reads:
+            with observations.Reads(self._foreign) as reads:
                 output, target = replica.forward(trial)
                 loss = task.score(output, target).mean() + task.penalty_of(replica.module)
             draws = RandomState([replica.device]).values() != before
@@ -181,29 +184,31 @@ class TryOut:
         writes = versions != list(map(version_of, tensors)) or any(t.requires_grad for t in tensors)
         if name == "data":
             per_example = max(widest // count(batch), 1)
-            template.footprint = replace(template.footprint, bytes_per_example=per_example)
+            skeleton.footprint = replace(skeleton.footprint, bytes_per_example=per_example)
         mode = replace(replica.mode, changes_batches=replica.mode.changes_batches or writes)
         if draws or replica.has_generators:
             replica.set_mode(replace(mode, draws=True))  # Some models draw, and use none of it.
-            one, other = (trials.observe(replica, batch, draw=draw) for draw in (0, 1))
-            mode = replace(mode, draws=mode.draws or not one[trials.LOSS].equal(other[trials.LOSS]))
+            one, other = (observations.observe(replica, batch, draw=draw) for draw in (0, 1))
+            mode = replace(
+                mode, draws=mode.draws or not one[observations.LOSS].equal(other[observations.LOSS])
+            )
         replica.set_mode(mode)
-        template.mode = mode
+        skeleton.mode = mode
         return bool(loss.isfinite()), reads.ids
 
     def _forget_derived_tensors(self, replica: Replica, reads: set[int]) -> bool:
         """Empty the caches that the model had filled from its weights, if it fills them again."""
-        template = self._template
+        skeleton = self._skeleton
         suspects = list(_suspects(replica, reads))
-        expected = trials.observe(replica, template.sample) if suspects else {}
+        expected = observations.observe(replica, skeleton.sample) if suspects else {}
         for name, attribute, computed in suspects:
-            layer = template.source.module.get_submodule(name)
+            layer = skeleton.source.module.get_submodule(name)
             holder = buffers_of(layer) if attribute in buffers_of(layer) else vars(layer)
             kept = holder[attribute]
             for _ in _blanks(holder, attribute):
                 with attempt(f"emptying {name}.{attribute}", BasinscopeError, *UNSUPPORTED):
-                    found = trials.observe(self._replica(template.mode), template.sample)
-                    if not trials.first_difference(expected, found):
+                    found = observations.observe(self._replica(skeleton.mode), skeleton.sample)
+                    if not observations.first_difference(expected, found):
                         break
                 holder[attribute] = kept
             else:
@@ -213,17 +218,17 @@ class TryOut:
 
     def _require_refreshed(self, name: str, attribute: str) -> None:
         """A model may also compute it again when it is loaded, put in evaluation mode or run."""
-        replica = self._replica(replace(self._template.mode, reloads=True))
+        replica = self._replica(replace(self._skeleton.mode, reloads=True))
         layer = replica.module.get_submodule(name)
         for tensor in nested.tensors(getattr(layer, attribute)):
             if id(tensor) in replica.copy.computed:
                 tensor.fill_(_MARK)
         with attempt("running with a marked tensor", *UNSUPPORTED):
-            trials.observe(replica, self._template.sample)
+            observations.observe(replica, self._skeleton.sample)
         if any((t == _MARK).all() for t in nested.tensors(getattr(layer, attribute))):
             raise BasinscopeError(
-                f"{trials.describe(name, layer)} keeps `{attribute}`, which it once computed from "
-                "weights and never computes again, so it would not follow them. Compute it in "
+                f"{observations.describe(name, layer)} keeps `{attribute}`, which it once computed "
+                "from weights and never computes again, so it would not follow them. Compute it in "
                 "forward, or detach it if it is meant as a constant."
             )
 

@@ -22,7 +22,7 @@ from basinscope.runtime.torch_internals import plain_name
 from basinscope.weights.points import ExpectedTensors, ParameterLayout, Point
 
 
-class Template:
+class Skeleton:
     """A copy of the model as it was given, from which each measurement makes its own.
 
     Its stored tensors have their shapes but no memory. The guard sets `mode` and `sample`, and
@@ -98,8 +98,8 @@ def _switched(module: nn.Module, training: bool) -> nn.Module:
 class SharedState:
     """All the calls on one objective read this. Its mappings only cache what any would find."""
 
-    template: Template
-    trained: TrainedParts  # When the template was made.
+    skeleton: Skeleton
+    trained: TrainedParts  # When the skeleton was made.
     data: FrozenData
     held_out: FrozenData | None
     sources: DataSources
