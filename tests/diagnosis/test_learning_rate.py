@@ -17,14 +17,15 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import basinscope as bs
-from basinscope.diagnosis.learning_rate.rounds import Judge, notch_of
+from basinscope.diagnosis.learning_rate.rounds import notch_of
 from basinscope.diagnosis.learning_rate.search import Search
 from basinscope.findings.overview import findings_of
 from basinscope.jobs import ray_parcels
 from basinscope.objective.job import Job
 from basinscope.objective.landscape import landscape_of
+from basinscope.objective.measurement import Measurement
 from basinscope.training import schedules
-from basinscope.training.trials import Trainer, TrialEnd
+from basinscope.training.trials import Outcome, Trials
 
 # Trials this short are rough, and say so. Other outcomes are asserted where they matter.
 pytestmark = pytest.mark.filterwarnings("ignore::basinscope.errors.BasinscopeWarning")
@@ -177,7 +178,7 @@ def test_the_budget_is_kept_and_no_judging_example_is_trained_on(cut, size, budg
     forward = (lambda model, batch: (model(batch["x"]), batch["y"])) if cut == "whole" else None
     objective = bs.Objective(model, F.mse_loss, numbered(cut), forward=forward)
     options = {"steps": 160, "batch_size": size, "budget": budget}
-    trial, in_trials = Trainer.trial, []
+    trial, in_trials = Trials._outcome, []
 
     def watched(*arguments):
         first = len(Spy.seen)
@@ -188,7 +189,7 @@ def test_the_budget_is_kept_and_no_judging_example_is_trained_on(cut, size, budg
     bs.find_learning_rate(
         objective, optim.SGD(model.parameters()), **options
     )  # It checks the model.
-    monkeypatch.setattr(Trainer, "trial", watched)
+    monkeypatch.setattr(Trials, "_outcome", watched)
     monkeypatch.setattr(Spy, "seen", [])
     found = bs.find_learning_rate(objective, optim.SGD(model.parameters()), **options)
     trained, judged = ({n for t, _, ns in in_trials if t == mode for n in ns} for mode in (1, 0))
@@ -241,15 +242,15 @@ def test_the_state_follows_weights_that_the_copy_stores_otherwise(dtype):
 def test_an_interrupted_search_resumes_and_refuses_another_plan(tmp_path, monkeypatch):
     model, data, _ = problem()
     search = partial(find, model, optim.Adam(model.parameters()), data)
-    whole, trial, done = search(), Trainer.trial, []
+    whole, trial, done = search(), Trials._outcome, []
 
-    def counted(trainer, *arguments):
+    def counted(trials, *arguments):
         done.append(arguments)
         if len(done) == 3:
             raise KeyboardInterrupt
-        return trial(trainer, *arguments)
+        return trial(trials, *arguments)
 
-    monkeypatch.setattr(Trainer, "trial", counted)
+    monkeypatch.setattr(Trials, "_outcome", counted)
     with pytest.raises(KeyboardInterrupt):
         search(out=tmp_path / "rate.nc")
     for _ in range(2):
@@ -323,9 +324,9 @@ def searched(loss_at, centre, allowed=1000):
 
     def run(rates, length):
         losses = [loss_at(notch_of(rate)) for rate in rates]
-        return [TrialEnd(length, [loss] * 4 * math.isfinite(loss)) for loss in losses]
+        return [Outcome(length, [loss] * 4 * math.isfinite(loss)) for loss in losses]
 
-    search = Search(run, Judge(np.full(4, 3.0), np.full(4, 0.25)), 1000, allowed, 1.5)
+    search = Search(run, Measurement.of(np.full(4, 3.0), np.full(4, 0.25)), 1000, allowed, 1.5)
     search.explore(centre)
     return search
 
@@ -407,4 +408,4 @@ def test_a_worker_that_has_only_the_parcel_runs_the_same_trials(name):
     objective, pool = bs.Objective(model, F.mse_loss, data), PoolInThisProcess()
     search = partial(bs.find_learning_rate, optimizer=optimizer, steps=48, batch_size=8)
     xr.testing.assert_equal(search(landscape_of(objective).within(Job(pool))), search(objective))
-    assert "trainer" in pool.held
+    assert "runner" in pool.held

@@ -10,9 +10,9 @@ from torch import nn
 import basinscope as bs
 from basinscope.diagnosis import planning
 from basinscope.diagnosis.recovery import Recovery, next_length
-from basinscope.diagnosis.trials import disjoint_parts
 from basinscope.objective.landscape import landscape_of
 from basinscope.training.loop import initialise
+from basinscope.training.parts import Parts
 from basinscope.weights.points import NamedWeights
 
 
@@ -38,7 +38,8 @@ def summary_of(model, data, loss=F.mse_loss):
 def test_the_parts_share_no_example():
     rows = torch.arange(50.0)[:, None]
     landscape = landscape_of(bs.Objective(at_zero(1), F.mse_loss, (rows, rows), batch_size=8))
-    parts = disjoint_parts(landscape, 3, 10)
+    dealt = Parts.dealt(landscape, 10)
+    parts = dealt.fit, dealt.choose, dealt.confirm
     seen = [torch.cat([x for x, _ in part.data.cut()]).flatten().tolist() for part in parts]
     assert [len(each) for each in seen] == [10, 10, 10]
     assert len({row for each in seen for row in each}) == 30
@@ -54,7 +55,7 @@ def test_the_interval_covers_the_gain_on_the_distribution():
         recovery = Recovery(landscape, NamedWeights(landscape.point(), "model"), 100)
         recovery.try_gradient(4)
         trial = recovery.trials["gradient"]
-        x, y = map(torch.cat, zip(*disjoint_parts(landscape, 3, 100)[0].data.cut(), strict=True))
+        x, y = map(torch.cat, zip(*Parts.dealt(landscape, 100).fit.data.cut(), strict=True))
         reached = trial.length * 2 * (x * y).mean(0)
         gain = truth.square().sum() - (reached - truth).square().sum()
         covered += bool(trial.gain_low <= gain <= trial.gain_high)

@@ -12,11 +12,11 @@ import basinscope as bs
 from basinscope.basins.merging.averaging import averaging_gain
 from basinscope.basins.merging.tasks import task_of
 from basinscope.batches.frozen import store
-from basinscope.diagnosis.trials import disjoint_parts
 from basinscope.objective import batchnorm
 from basinscope.objective.gains import gain
 from basinscope.objective.landscape import landscape_of
 from basinscope.training.minibatches import Examples
+from basinscope.training.parts import Parts
 
 ROWS, CLASSES = 512, 4
 FORMS = {
@@ -170,8 +170,9 @@ def test_no_row_falls_on_both_sides_of_a_split(models, repeat, held_out):
     landscape = landscape_of(bs.Objective(models[0], F.cross_entropy, data, held_out=other))
     task = task_of(landscape, [1e9] * 3)
     trials = Examples.shuffled(landscape.data, 0).split(0.2, 0)
+    dealt = Parts.dealt(landscape, 100)
     for parts in (
-        disjoint_parts(landscape, 3, 100),
+        [dealt.fit, dealt.choose, dealt.confirm],
         [task.fit, task.unfitted, task.report],
         [task.choose, task.report],
         [landscape.with_data(landscape.data.take(each.units)) for each in trials],

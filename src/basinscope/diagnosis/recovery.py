@@ -4,34 +4,32 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, fields
 from functools import cached_property, partial
-from itertools import cycle, islice
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from basinscope.batches.frozen import count
 from basinscope.curvature.extremes import eigenpairs
 from basinscope.curvature.operators import Curvature
-from basinscope.diagnosis.problems.observed_pass import batches_within, gradients_of
-from basinscope.diagnosis.trials import disjoint_parts
+from basinscope.diagnosis.problems.observed_pass import batches_within
 from basinscope.findings import convergence
 from basinscope.findings.convergence import Trial
 from basinscope.linalg.lanczos import Goal
 from basinscope.linalg.symmetric import NotFiniteError, inner_products, multiply, norm
-from basinscope.objective.gains import gain
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import Measurement
 from basinscope.objective.provenance import labelled
 from basinscope.objective.threshold import adam_epsilon, default_threshold
 from basinscope.runtime.progress import task
 from basinscope.slices import subspaces
-from basinscope.slices.samples import Samples
+from basinscope.training.parts import Parts
+from basinscope.training.runs import Descent
+from basinscope.training.trials import Candidate, Trials
 from basinscope.weights.points import NamedWeights, Point
 
-# The weights after a step of some length.
-Move = Callable[[float], Point]
+# A step of some length, under a name.
+Move = Callable[[str, float], Candidate]
 Hessian = Callable[..., Curvature]
 
 _POINTS = 6  # Of a line search that follows Hessian products.
@@ -47,16 +45,13 @@ def run_batch_size(examples: int) -> int:
 class Recovery:
     """Tries steps from one point, with batch norm as in training.
 
-    On any sample, the gradient descends and the Hessian curves down, even at a true minimum.
-    So one part of the examples finds a direction, a second chooses the length, and a third shows
-    the gain. Data that cannot be split plays all three parts.
+    One part of the examples finds a direction, a second chooses the length, and a third shows
+    the gain.
     """
 
     def __init__(self, landscape: Landscape, point: NamedWeights, examples: int) -> None:
-        training = landscape.variant(batchnorm="batch", held_out=False)
-        parts = disjoint_parts(training, 3, examples)
-        self.held_apart = parts is not None
-        self._finding, self._choosing, self._showing = parts or [training] * 3
+        parts = Parts.dealt(landscape.variant(batchnorm="batch", held_out=False), examples)
+        self._parts, self._runner, self.held_apart = parts, Trials(parts, point), parts.held_apart
         self._whole, self._point = landscape, point
         self._reach = max(subspaces.norm(landscape.layout, point), 1.0)
         self._job = landscape.job
@@ -89,26 +84,32 @@ class Recovery:
 
         def search() -> xr.Dataset:
             length = math.hypot(*(norm(each.flatten()) for each in self._gradient.values()))
-            move = partial(self._along, self._gradient, -1)
-            found = self._search([move], self._aim, length**2, length, points)
+            found = self._search(
+                convergence.GRADIENT,
+                [partial(self._step, self._gradient, -1)],
+                first=_ratio(self._aim, length**2),
+                speed=length,
+                points=points,
+            )
             return found.assign(gradient_norm=length)
 
         found = self._keep(convergence.GRADIENT, search)
         along = [name for name, each in found.items() if each.ndim]
         line = found[[*along, "gradient_norm"]].assign(drop=found["expected"])
         weights = {self._point.name: self._point}
-        return labelled(line, "descent", self._choosing, weights, {"points": points})
+        return labelled(line, "descent", self._parts.choose, weights, {"points": points})
 
     def try_short_runs(self, steps: int) -> None:
-        self._keep(convergence.SHORT_RUN, lambda: self._runs(self._point, self._gradient, steps))
+        step = convergence.SHORT_RUN
+        self._keep(step, lambda: self._runs(step, self._point, self._gradient, steps))
         vars(self).pop("_gradient", None)  # It is as large as the model.
 
     def try_gauss_newton(self, hessian: Hessian, products: int) -> None:
         def search() -> xr.Dataset:
-            operator = hessian(self._finding, matrix="gauss-newton")
+            operator = hessian(self._parts.fit, matrix="gauss-newton")
             step = _conjugate_gradients(operator, products)
-            move = partial(self._along, operator.layout.unflatten(step), -1)
-            return self._search([move], 0.3, 1, norm(step), _POINTS)
+            move = partial(self._step, operator.layout.unflatten(step), -1)
+            return self._search(convergence.GAUSS_NEWTON, [move], first=0.3, speed=norm(step))
 
         self._keep(convergence.GAUSS_NEWTON, search)
 
@@ -119,7 +120,7 @@ class Recovery:
         direction: Point = {}
 
         def lowest() -> Point:
-            operator = hessian(self._finding)
+            operator = hessian(self._parts.fit)
             goal = Goal(1, "smallest", tol=0.02, floor=0.5)
             pairs = eigenpairs(operator, goal, max_products=products)
             return {"value": torch.tensor(pairs.values)} | {
@@ -128,15 +129,16 @@ class Recovery:
             }
 
         found = self._job.tensors("lowest eigenvector", lowest)
-        for name in self._finding.layout.names:
+        for name in self._parts.fit.layout.names:
             if f"vector {name}" in found:
                 direction[name] = found[f"vector {name}"].to(self._point[name])
 
         def search() -> xr.Dataset:
-            moves = [partial(self._along, direction, sign) for sign in (1, -1)]
+            moves = [partial(self._step, direction, sign) for sign in (1, -1)]
             bend = math.sqrt(max(-float(found["value"]) / 2, 0))
-            result = self._search(moves, math.sqrt(self._aim), bend, 1, _POINTS)
-            elsewhere = hessian(self._showing)
+            length = _ratio(math.sqrt(self._aim), bend)
+            result = self._search(convergence.NEGATIVE_CURVATURE, moves, first=length, speed=1)
+            elsewhere = hessian(self._parts.confirm)
             vector = elsewhere.layout.flatten(direction).to(elsewhere.dtype)
             return result.assign(
                 elsewhere=float(inner_products(elsewhere.apply(vector[None]), vector))
@@ -148,9 +150,8 @@ class Recovery:
             trial.recovers(threshold) for trial in trials.values()
         ):
             start = self._along(direction, (1, -1)[int(first["move"])], float(first["length"]))
-            self._keep(
-                convergence.ESCAPE, lambda: self._runs(start, self._gradient_at(start), steps)
-            )
+            step = convergence.ESCAPE
+            self._keep(step, lambda: self._runs(step, start, self._gradient_at(start), steps))
 
     def result(self, threshold: float) -> xr.Dataset:
         """A row for each kind of step."""
@@ -160,29 +161,30 @@ class Recovery:
         }
         scalars = {"loss": self.loss, "threshold": threshold, "held_apart": self.held_apart}
         table = xr.Dataset(columns | scalars, {"trial": list(self.tried)})
-        return labelled(table, "recovery", self._showing, {self._point.name: self._point})
+        return labelled(table, "recovery", self._parts.confirm, {self._point.name: self._point})
 
     def _keep(self, step: str, search: Callable[[], xr.Dataset]) -> xr.Dataset:
         weights = {self._point.name: self._point}
         self.tried[step] = self._job.stage(
-            f"trial of {step}", lambda: labelled(search(), "trial", self._choosing, weights)
+            f"trial of {step}", lambda: labelled(search(), "trial", self._parts.choose, weights)
         )
         return self.tried[step]
 
     @cached_property
-    def _before(self) -> tuple[Measurement, Measurement]:
-        chosen, shown = (part.measure(self._point)[""] for part in (self._choosing, self._showing))
-        if not math.isfinite(chosen.loss + shown.loss):
+    def _before(self) -> Measurement:
+        """On the part for choosing."""
+        found = self._parts.choose.measure(self._point)[""]
+        if not math.isfinite(found.loss + self._runner.unchanged.loss):
             raise NotFiniteError("The loss is not finite on some examples.")
-        return chosen, shown
+        return found
 
     def _threshold_at(self, loss: float) -> float:
-        return default_threshold(self._whole, self._point, loss, self._showing.examples)
+        return default_threshold(self._whole, self._point, loss, self._parts.confirm.examples)
 
     @cached_property
     def _aim(self) -> float:
         """The gain that sets the length of the first step tried."""
-        loss = abs(self._before[0].loss)
+        loss = abs(self._before.loss)
         threshold = self._threshold_at(loss)
         return min(threshold, loss / 2) or threshold
 
@@ -191,14 +193,14 @@ class Recovery:
         return self._gradient_at(self._point)
 
     def _gradient_at(self, point: Point) -> Point:
-        network = self._finding.differentiable(point)
+        network = self._parts.fit.differentiable(point)
         total: Point = {}
         terms: list[Callable[[], Tensor]] = [
-            partial(network.loss, each) for each in batches_within(network, self._finding)
+            partial(network.loss, each) for each in batches_within(network, self._parts.fit)
         ]
         with network.running(), torch.inference_mode(False), torch.enable_grad():
             for term in [*terms, network.penalty]:
-                for name, part in gradients_of(term(), network).items():
+                for name, part in network.gradients(term()).items():
                     total[name] = total[name] + part if name in total else part
         return total
 
@@ -207,70 +209,66 @@ class Recovery:
         moved = {n: point[n].add(d.to(point[n]), alpha=sign * length) for n, d in direction.items()}
         return point | moved
 
-    def _runs(self, start: Point, gradient: Point, steps: int) -> xr.Dataset:
-        """Adam with its rate falling to zero, at a few rates. Its first step is rate·sign(g)."""
-        runs = min(max(steps // _STEPS_IN_A_RUN, 2), 4)
-        network = self._finding.differentiable(start)
-        batches = network.weighted_batches(run_batch_size(self._finding.examples))
-        order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(0)).tolist()
-        examples = sum(count(each.batch) for each in batches)
+    def _step(
+        self, direction: Mapping[str, Tensor], sign: int, name: str, length: float
+    ) -> Candidate:
+        return Candidate(name, partial(self._along, direction, sign, length))
 
-        def run(rate: float) -> Point:
-            network.load(start)
-            adam = torch.optim.Adam(
-                network.parameters.values(), rate, eps=adam_epsilon(self._before[0].loss)
-            )
-            with network.running(), torch.inference_mode(False), torch.enable_grad():
-                for number, index in enumerate(islice(cycle(order), steps // runs)):
-                    adam.param_groups[0]["lr"] = rate * (1 - number / (steps // runs))
-                    scale = examples / count(batches[index].batch)
-                    loss = scale * network.loss(batches[index]) + network.penalty()
-                    found = gradients_of(loss, network)
-                    for name, parameter in network.parameters.items():
-                        parameter.grad = found.get(name)
-                    adam.step()
-                    adam.zero_grad()
-                    if not loss.isfinite():
-                        break
-            return start | {name: p.detach().clone() for name, p in network.parameters.items()}
+    def _runs(self, step: str, start: Point, gradient: Point, steps: int) -> xr.Dataset:
+        """Adam at a few rates. Its first step is rate·sign(g)."""
+        runs = min(max(steps // _STEPS_IN_A_RUN, 2), 4)
+        size, eps = run_batch_size(self._parts.fit.examples), adam_epsilon(self._before.loss)
+
+        def run(name: str, rate: float) -> Candidate:
+            return Candidate(name, start, Descent.adam(rate, steps // runs, size, eps))
 
         slope = sum(float(each.abs().sum()) for each in gradient.values())
-        first = min(2 * self._aim / slope, _USUAL_RATE) if slope else 0
-        return self._search([run], first, 1, self._reach / _HIGHEST_RATE, runs)
+        first = min(_ratio(2 * self._aim, slope), _USUAL_RATE)
+        return self._search(
+            step, [run], first=first, speed=self._reach / _HIGHEST_RATE, points=runs
+        )
 
     def _search(
-        self, moves: Sequence[Move], aim: float, slope: float, speed: float, points: int
+        self, step: str, moves: Sequence[Move], *, first: float, speed: float, points: int = _POINTS
     ) -> xr.Dataset:
-        """Choose the best of `moves` and its length, and show its gain on the last part.
+        """Choose the best of `moves` and its length, and confirm its gain.
 
-        The first length is `aim` / `slope`. The weights move by `speed` for each unit of length,
-        and never by more than their own norm.
+        The weights move by `speed` for each unit of length, and never by more than their own norm.
         """
-        before, shown_before = self._before
-        longest = self._reach / speed if 0 < speed < math.inf and aim and slope else 0.0
-        best, lowest, weights = (0, 0.0), before.loss, None
-        lines = [{0.0: before} for _ in moves]
+        before = self._before
+        longest = self._reach / speed if 0 < speed < math.inf else 0.0
+        best, best_move, best_length, lowest = Candidate("no step"), 0, 0.0, before.loss
+        lines = [{0.0: before.scalars} for _ in moves]
         with task("Trying steps", len(moves) * points) as advance:
             for index, (move, line) in enumerate(zip(moves, lines, strict=True)):
-                length = longest and min(aim / slope, longest)
+                length = longest and min(first, longest)
                 while length and len(line) <= points:
-                    line[length] = self._choosing.measure(moved := move(length))[""]
-                    if line[length].loss < lowest:
-                        best, lowest, weights = (index, length), line[length].loss, moved
-                    length = next_length({t: each.loss for t, each in line.items()}, longest)
-                    advance()
-        after = shown_before if weights is None else self._showing.measure(weights)[""]
-        shown = gain(shown_before, after, self._showing.data)
-        samples, lengths = Samples(len(lines[best[0]])), sorted(lines[best[0]])
-        for place, length in enumerate(lengths):
-            samples.put(place, {"": lines[best[0]][length]})
-        return samples.dataset(step=np.array(lengths)).assign(
-            move=best[0],
-            length=best[1],
+                    candidate = move(f"{step}, move {index}, length {length!r}", length)
+                    (outcome,) = self._runner.outcomes([candidate], advance)
+                    line[length] = outcome.scalars or {"loss": math.inf}
+                    if outcome.loss < lowest:
+                        best, best_move, best_length = candidate, index, length
+                        lowest = outcome.loss
+                    length = next_length({t: each["loss"] for t, each in line.items()}, longest)
+        confirmed, line = self._runner.confirm(best), lines[best_move]
+        lengths = sorted(line)
+        along = {
+            name: ("step", [line[length].get(name, math.nan) for length in lengths])
+            for name in before.scalars
+        }
+        return xr.Dataset(along, {"step": lengths}).assign(
+            evaluated=("step", np.ones(len(lengths), bool)),
+            move=best_move,
+            length=best_length,
             expected=before.loss - lowest,
-            start_loss=(before.loss + shown_before.loss) / 2,
-            **shown.variables("gain"),
+            start_loss=(before.loss + confirmed.before.loss) / 2,
+            **confirmed.gain.variables("gain"),
         )
+
+
+def _ratio(aim: float, slope: float) -> float:
+    """The length at which `slope` reaches `aim`, or 0 if it is flat."""
+    return aim / slope if slope else 0.0
 
 
 def next_length(losses: Mapping[float, float], longest: float) -> float:

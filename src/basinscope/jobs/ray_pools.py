@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -29,6 +30,16 @@ class Queue(Protocol[T]):
     def put_back(self, item: T) -> None: ...
 
     def __len__(self) -> int: ...
+
+
+class Waiting(deque[T]):
+    """A queue whose items are all ready."""
+
+    def take(self) -> T | None:
+        return self.popleft() if self else None
+
+    def put_back(self, item: T) -> None:
+        self.appendleft(item)
 
 
 @dataclass

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from basinscope.objective.batch_weights import WeightedBatch
@@ -53,6 +54,14 @@ class DifferentiableLoss:
 
     def loss(self, weighted: WeightedBatch) -> Tensor:
         return self.output_loss(*self.forward(weighted.batch, weighted.draw), weighted)
+
+    def gradients(self, loss: Tensor) -> dict[str, Tensor]:
+        """Dense gradients, of the parameters that autograd reaches."""
+        if not loss.requires_grad:
+            return {}
+        found = torch.autograd.grad(loss, list(self.parameters.values()), allow_unused=True)
+        pairs = zip(self.parameters, found, strict=True)
+        return {name: each.to_dense() for name, each in pairs if each is not None}
 
     def penalty(self) -> Tensor:
         return self._replica.task.penalty_of(self.module)

@@ -5,12 +5,13 @@ forward passes alone, for any optimizer.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from basinscope.objective.differentiable_loss import DifferentiableLoss
-from basinscope.training.trials import Trainer, losses_if_finite, losses_of
+from basinscope.training.runs import Run, Start, losses_if_finite, losses_of
 from basinscope.weights.points import Point
 
 _STRIDE, _CLOSE_ENOUGH = 8.0, 1.4
@@ -27,16 +28,16 @@ class CriticalRate(NamedTuple):
     first_guess: float = 0.01  # At this rate, a step moves the weights by a small share.
 
 
-def critical_rate(trainer: Trainer, most_passes: int) -> CriticalRate:
+def critical_rate(run: Run, origin: Start, most_passes: int) -> CriticalRate:
     """The rate, if `most_passes` forward passes find it.
 
     A step that lowers the loss at no rate has none. Momentum from a checkpoint can point uphill.
     """
-    model, run = trainer.new_model(), trainer.run
-    minibatch = next(run.examples.minibatches(run.batch_size, run.seed))
+    model = origin.new_model()
+    minibatch = next(origin.examples.minibatches(run.batch_size, origin.seed))
     before = sum(losses_of(model, minibatch))
     start = {name: p.detach().clone() for name, p in model.parameters.items()}
-    step = _unit_step(trainer, model, start)
+    step = _unit_step(run, origin, model, start)
     length = _length(step)
     guess = _FIRST_MOVE * (_length(start) or 1) / length if 0 < length < math.inf else 0.01
 
@@ -58,11 +59,11 @@ def critical_rate(trainer: Trainer, most_passes: int) -> CriticalRate:
     return CriticalRate(found, passes, guess)
 
 
-def _unit_step(trainer: Trainer, model: DifferentiableLoss, start: Point) -> Point:
+def _unit_step(run: Run, origin: Start, model: DifferentiableLoss, start: Point) -> Point:
     """The step at a rate of 1. With a small loss, that of SGD is lost unless it is taken larger."""
     for retake in range(_MOST_RETAKES + 1):
-        rate, moved = _LEAST_MOVE**-retake, trainer.new_model() if retake else model
-        trainer.train(moved, [rate])  # A step is proportional to its rate.
+        rate, moved = _LEAST_MOVE**-retake, origin.new_model() if retake else model
+        replace(run, rates=[rate]).train(moved, origin)  # A step is proportional to its rate.
         step = {name: p.detach() - start[name] for name, p in moved.parameters.items()}
         if not _length(step) < _LEAST_MOVE * _length(start):
             break

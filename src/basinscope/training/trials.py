@@ -1,136 +1,169 @@
-"""Short training runs from one starting point, on the same batches, judged on other examples."""
+"""Trying a change: fit it on some examples, choose it on others, and confirm its gain on a third.
+
+On any sample some change helps, even at a true minimum, and the best of several looks better than
+it is. Only examples that played no part give a gain whose interval holds.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
 
-from basinscope.batches.frozen import count
-from basinscope.errors import BasinscopeError, brief
+from basinscope.batches import nested
+from basinscope.jobs.ray_landscapes import rebuilt_landscape
+from basinscope.jobs.ray_pools import Waiting
 from basinscope.objective.differentiable_loss import DifferentiableLoss
-from basinscope.runtime.logs import attempt
-from basinscope.runtime.switches import seeded
-from basinscope.training.minibatches import Examples, Minibatch
-from basinscope.training.optimizer_copies import OptimizerTemplate, parts_of
-from basinscope.training.schedules import shortened
+from basinscope.objective.gains import Paired
+from basinscope.objective.landscape import Landscape
+from basinscope.objective.measurement import Measurement
+from basinscope.training.minibatches import Examples
+from basinscope.training.parts import Parts
+from basinscope.training.runs import Run, Start, losses_if_finite
+from basinscope.weights.points import Point
 
-# Reading a loss waits for the accelerator, so divergence is not looked for at every step.
-_STEPS_BETWEEN_CHECKS = 4
-
-
-@dataclass(frozen=True)
-class PlannedRun:
-    """All that decides a training run, apart from the model and the rate."""
-
-    optimizer: OptimizerTemplate
-    examples: Examples
-    steps: int
-    batch_size: int
-    schedule: NDArray[np.float64]
-    clip: float | None
-    seed: int
+# The start, the weights, their gradient and Adam's two moments, and the state that it starts with.
+_COPIES = 7
 
 
-class TrialEnd(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A change to try: other weights, a way to train, or both. With neither, it is no change."""
+
+    name: str  # Its outcome is stored under this, so no other in the job may share it.
+    weights: Point | Callable[[], Point] | None = None  # A function is called only if needed.
+    run: Run | None = None
+
+
+class Outcome(NamedTuple):
+    """How a candidate did on the part for choosing. It has no figures if its run diverged."""
+
     steps: int  # Taken before the end, or before divergence was seen.
-    losses: list[float]  # Of each judging batch; none if it diverged.
+    losses: Sequence[float] = ()  # Of each judging batch, if the parts have those.
+    scalars: Mapping[str, float] | None = None  # Or else the loss and metrics of the whole part.
+
+    @property
+    def loss(self) -> float:
+        loss = self.scalars["loss"] if self.scalars else math.nan
+        return math.inf if math.isnan(loss) else loss
 
 
-@dataclass(frozen=True)
-class Trainer:
-    """Trains shortened copies of a run. Each starts from a `new_model`, so none affects another."""
-
-    run: PlannedRun
-    new_model: Callable[[], DifferentiableLoss]
-    judging: list[Any]
-
-    def trial(self, rate: float, length: int) -> TrialEnd:
-        """Train for `length` steps at a peak of `rate`, and score the judging batches."""
-        run, model = self.run, self.new_model()
-        rates = [rate * factor for factor in shortened(run.schedule, run.steps, length)]
-        taken, finite = self.train(model, rates)
-        return TrialEnd(taken, losses_if_finite(model, self.judging) if finite else [])
-
-    def train(self, model: DifferentiableLoss, rates: Sequence[float]) -> tuple[int, bool]:
-        """A step at each rate: how many were taken, and whether the loss stayed finite."""
-        run = self.run
-        optimizer = run.optimizer.build(parts_of(model.module, model.tensors))
-        ratios, device = run.optimizer.ratios, next(iter(model.parameters.values())).device
-        minibatches = run.examples.minibatches(run.batch_size, run.seed)
-        with seeded(run.seed, device), torch.inference_mode(False), model.training():
-            for step, (rate, minibatch) in enumerate(zip(rates, minibatches, strict=False), 1):
-                for group, ratio in zip(optimizer.param_groups, ratios, strict=True):
-                    group["lr"] = rate * ratio
-                seen: list[Tensor] = []
-                closure: Callable[[], Any] = partial(self._closure, model, minibatch, seen)
-                try:
-                    optimizer.step(closure)
-                except Exception as error:  # It runs the user's model, loss and optimizer.
-                    if step > 1 and _may_be_divergence(error) and self._works_at_start(minibatch):
-                        return step, False
-                    raise BasinscopeError(
-                        f"Step {step} of {type(optimizer).__name__} at a rate of {rate:.3g} failed "
-                        f"with {brief(error)}\nDoes the model train on {run.batch_size} examples "
-                        "at a time with this optimizer, in a loop of your own?"
-                    ) from error
-                if step % _STEPS_BETWEEN_CHECKS == 0 and not seen[0].isfinite():
-                    return step, False
-        return len(rates), True
-
-    def _works_at_start(self, minibatch: Minibatch) -> bool:
-        model = self.new_model()
-        with attempt("a batch at the starting weights", RuntimeError, ValueError), model.training():
-            self._closure(model, minibatch, [])
-            return True
-        return False
-
-    @torch.enable_grad()
-    def _closure(self, model: DifferentiableLoss, batches: Minibatch, seen: list[Tensor]) -> Tensor:
-        for parameter in model.parameters.values():
-            parameter.grad = None
-        examples = sum(map(count, batches)) if len(batches) > 1 else None
-        terms = []
-        for batch in batches:
-            loss = _loss(model, batch)
-            loss = loss if model.task.penalty is None else loss + model.penalty()
-            loss = loss if examples is None else loss * (count(batch) / examples)
-            loss.backward()
-            terms.append(loss.detach())
-        if self.run.clip is not None:
-            nn.utils.clip_grad_norm_(model.parameters.values(), self.run.clip)
-        seen.append(sum(terms[1:], terms[0]))
-        return seen[-1]
+def _measured(part: Landscape, point: Point) -> Measurement:
+    return part.measure(point)[""]
 
 
-@torch.no_grad()
-def losses_of(model: DifferentiableLoss, batches: Sequence[Any]) -> list[float]:
-    """The loss of each batch, without dropout or penalty."""
-    with model.running():
-        return torch.stack([_loss(model, batch) for batch in batches]).tolist()
+class Trials:
+    """Tries candidates from the weights `start`. Runs see the same batches and the same dropout.
+
+    Which ones to try is up to the caller. `measure` may judge by something other than the loss.
+    """
+
+    def __init__(
+        self,
+        parts: Parts,
+        start: Point,
+        measure: Callable[[Landscape, Point], Measurement] = _measured,
+    ) -> None:
+        self.parts, self._start, self._measure = parts, start, measure
+        # The best since the last confirmation, which then need not be fitted again.
+        self._best: dict[Candidate, Point] = {}
+        self._lowest = math.inf
+
+    @cached_property
+    def unchanged(self) -> Measurement:
+        """At the start, on the part for confirming."""
+        return self._measure(self.parts.confirm, self._start)
+
+    def outcomes(
+        self, candidates: Sequence[Candidate], advance: Callable[[], None] = lambda: None
+    ) -> list[Outcome]:
+        """Fit each, score it on the part for choosing, and store that as it ends."""
+        job = self.parts.fit.job
+        found = {each: job.recall(f"trial {each.name}") for each in candidates}
+        for candidate, outcome in self._run([each for each in candidates if found[each] is None]):
+            job.record(f"trial {candidate.name}", list(outcome))
+            found[candidate] = outcome
+            advance()
+        return [Outcome(*found[each]) for each in candidates]
+
+    def confirm(self, candidate: Candidate, against: Candidate | None = None) -> Paired:
+        """Its gain over `against` or else the start, on examples that played no part yet."""
+        before = self.unchanged if against is None else self._confirmed(against)
+        found = Paired(before, self._confirmed(candidate), self.parts.confirm.data)
+        self._best, self._lowest = {}, math.inf
+        return found
+
+    def point(self, candidate: Candidate) -> Point | None:
+        """Its weights once it is fitted, or None if its run diverged."""
+        return self._best.get(candidate) or self._fitted(candidate)[1]
+
+    def start_of(self, weights: Point) -> Start:
+        """What a run from `weights` needs."""
+        fit = self.parts.fit
+        return Start(partial(fit.differentiable, weights), self._examples, fit.seed)
+
+    @cached_property
+    def _examples(self) -> Examples:
+        return self.parts.examples or Examples.shuffled(self.parts.fit.data, self.parts.fit.seed)
+
+    def _confirmed(self, candidate: Candidate) -> Measurement:
+        if (point := self.point(candidate)) is None:
+            shares = self.unchanged.shares
+            return Measurement.of(np.full(len(shares), math.inf), shares)
+        return self.unchanged if point is self._start else self._measure(self.parts.confirm, point)
+
+    def _weights(self, candidate: Candidate) -> Point:
+        weights = candidate.weights
+        return weights() if callable(weights) else weights or self._start
+
+    def _trained(self, weights: Point, run: Run | None) -> tuple[int, DifferentiableLoss | None]:
+        start = self.start_of(weights)
+        model = start.new_model()
+        steps, is_finite = run.train(model, start) if run else (0, True)
+        return steps, model if is_finite else None
+
+    def _fitted(self, candidate: Candidate) -> tuple[int, Point | None]:
+        weights = self._weights(candidate)
+        if candidate.run is None:
+            return 0, weights
+        steps, model = self._trained(weights, candidate.run)
+        if model is None:
+            return steps, None
+        return steps, weights | {n: t.detach() for n, t in model.tensors.items() if n in weights}
+
+    def _outcome(self, candidate: Candidate) -> Outcome:
+        if self.parts.judging:
+            steps, model = self._trained(self._weights(candidate), candidate.run)
+            return Outcome(steps, losses_if_finite(model, self.parts.judging) if model else [])
+        steps, point = self._fitted(candidate)
+        if point is None:
+            return Outcome(steps)
+        found = self._measure(self.parts.choose, point)
+        if found.loss < self._lowest:
+            self._best, self._lowest = {candidate: point}, found.loss
+        return Outcome(steps, scalars=dict(found.scalars))
+
+    def _run(self, candidates: list[Candidate]) -> Iterator[tuple[Candidate, Outcome]]:
+        """On Ray's workers, if the parts have batches of their own to send there."""
+        parts, pool = self.parts, self.parts.fit.job.pool
+        if pool is None or parts.examples is None or not candidates:
+            return ((each, self._outcome(each)) for each in candidates)
+        replica = parts.fit.replica
+        replica.load(self._start)
+        model = replica.module, replica.task, replica.mode.resting, parts.fit.seed
+        pool.share("trials", self, (*model, parts.examples, parts.judging))
+        pool.share("candidates", tuple(candidates), candidates)
+        blocks = [block.content for block in parts.examples.data.blocks]
+        memory = nested.size_in_bytes([*blocks, *[self._start] * _COPIES])
+        found = pool.results(_on_worker, Waiting(range(len(candidates))), memory=memory)
+        return ((candidates[index], outcome) for index, outcome in found)
 
 
-def losses_if_finite(model: DifferentiableLoss, batches: Sequence[Any]) -> list[float]:
-    """None of them if the model has diverged. The batches must have worked at other weights."""
-    try:
-        losses = losses_of(model, batches)
-    except (RuntimeError, ValueError) as error:
-        if not _may_be_divergence(error):
-            raise
-        return []
-    return losses if all(map(math.isfinite, losses)) else []
-
-
-def _loss(model: DifferentiableLoss, batch: Any) -> Tensor:
-    return model.task.score(*model.forward(batch)).mean()
-
-
-def _may_be_divergence(error: Exception) -> bool:
-    """Some losses, such as binary cross-entropy, raise an error where others give NaN."""
-    refused = isinstance(error, RuntimeError | ValueError)
-    return refused and not isinstance(error, torch.OutOfMemoryError)
+def _on_worker(held: dict[str, Any], index: int) -> Outcome:
+    if "trials" in held:
+        module, task, resting, seed, examples, judging = held.pop("trials")
+        landscape = rebuilt_landscape(module, task, judging[0], seed, resting)
+        held["runner"] = Trials(Parts.of_batches(landscape, examples, judging), landscape.point())
+    return held["runner"]._outcome(held["candidates"][index])

@@ -14,6 +14,7 @@ from basinscope.errors import BasinscopeError
 from basinscope.objective.landscape import Landscape, landscape_of
 from basinscope.objective.measurement import Array, Measurement
 from basinscope.objective.objective import Objective
+from basinscope.training.parts import Parts
 from basinscope.weights.points import Point
 
 PARTS = ("fit", "choose", "report")
@@ -33,6 +34,10 @@ class Task(NamedTuple):
     report: Landscape
     unfitted: Landscape
     unlabelled: Landscape  # For what is fitted to inputs alone.
+
+    @property
+    def parts(self) -> Parts:
+        return Parts(self.fit, self.choose, confirm=self.report)
 
 
 @dataclass(frozen=True)
@@ -150,16 +155,16 @@ def with_statistics(tasks: Sequence[Task], point: Point) -> Point:
 
 
 @torch.no_grad()
-def with_cost(
-    landscape: Landscape, point: Point, metric: Metric
-) -> tuple[Measurement, Measurement]:
-    """The measurement at `point`, and the metric as a loss, on independent units of its own."""
+def as_loss(metric: Metric, landscape: Landscape, point: Point) -> Measurement:
+    """The metric as a loss, on independent units. Its scalars are those of a final test."""
     found = landscape.measure(point)[""]
     (score,) = metric.of([found]).tolist()
     values, shares = found.values, found.shares
     if metric.name != "loss":
         values, shares = _by_group(landscape, metric.name)
-    return found, Measurement.of(-metric.sign * values, shares, -metric.sign * score)
+    usual = {f"test_{n}": found.scalars[n] for n in ("loss", "accuracy") if n in found.scalars}
+    scalars = {"loss": -metric.sign * score, "test_score": score, **usual}
+    return Measurement(scalars, -metric.sign * values, shares)
 
 
 def _by_group(landscape: Landscape, metric: str) -> tuple[Array, Array]:

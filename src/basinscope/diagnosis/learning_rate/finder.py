@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import compress, islice
 from typing import Any, Unpack
 
@@ -10,14 +11,14 @@ import numpy as np
 import xarray as xr
 from torch.optim import Optimizer
 
-from basinscope.batches.frozen import FrozenData, count, store
-from basinscope.diagnosis.learning_rate.rounds import Judge, notch_of, rate_at
-from basinscope.diagnosis.learning_rate.running import TrialRunner, trainer_for
+from basinscope.batches.frozen import FrozenData, count
+from basinscope.diagnosis.learning_rate.rounds import notch_of, rate_at
 from basinscope.diagnosis.learning_rate.search import Search
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.findings.learning_rates import FOUND, learning_rate_finding
 from basinscope.jobs.job import RunOptions, run_job
 from basinscope.objective.landscape import Landscape, landscape_of
+from basinscope.objective.measurement import Array, Measurement
 from basinscope.objective.objective import Objective
 from basinscope.objective.provenance import labelled
 from basinscope.runtime import progress
@@ -25,8 +26,10 @@ from basinscope.runtime.checks import positive_number, whole_number
 from basinscope.training import schedules
 from basinscope.training.critical_rate import CriticalRate, critical_rate
 from basinscope.training.minibatches import Examples, warn_of_other_batch_size
-from basinscope.training.optimizer_copies import SavedState, template_of
-from basinscope.training.trials import PlannedRun, losses_of
+from basinscope.training.optimizer_copies import SavedState, parts_of, template_of
+from basinscope.training.parts import Parts
+from basinscope.training.runs import Run, losses_of
+from basinscope.training.trials import Candidate, Outcome, Trials
 from basinscope.weights.points import Point, Weights, weights_name
 
 KIND = "learning_rate"
@@ -36,6 +39,18 @@ _JUDGING_SHARE = 0.008  # Of the budget, for each trial.
 _LEAST_BATCHES, _MOST_BATCHES, _MOST_SET_ASIDE = 4, 256, 0.2
 _MOST_PROBES = 12
 _BELOW = 8  # The search begins this far below the critical rate, or else the first guess at that.
+
+
+@dataclass(frozen=True)
+class _PlannedRun:
+    run: Run  # It has no rates yet.
+    steps: int
+    schedule: Array
+
+    def shortened(self, rate: float, length: int) -> Candidate:
+        """For `length` steps at a peak of `rate`."""
+        rates = [rate * each for each in schedules.shortened(self.schedule, self.steps, length)]
+        return Candidate(f"{rate!r} {length}", run=replace(self.run, rates=rates))
 
 
 def find_learning_rate(
@@ -117,24 +132,24 @@ def find_learning_rate(
             f"budget is {budget:g} of {steps:,} steps, and a search needs at least {_LEAST_STEPS} "
             f"steps. Raise the budget to {math.ceil(100 * _LEAST_STEPS / steps) / 100:g} or more."
         )
-    planned = PlannedRun(
-        template_of(optimizer, landscape.model, optimizer_state),
-        Examples.shuffled(landscape.data, landscape.seed),
-        steps,
-        batch_size,
-        schedules.sampled(schedule, warmup, steps),
-        None if clip is None else positive_number("clip", clip),
-        landscape.seed,
+    template = template_of(optimizer, landscape.model, optimizer_state)
+    training = Run(
+        optimizer=lambda model: template.build(parts_of(model.module, model.tensors)),
+        rates=[],
+        batch_size=batch_size,
+        clip=None if clip is None else positive_number("clip", clip),
+        ratios=template.ratios,
     )
+    planned = _PlannedRun(training, steps, schedules.sampled(schedule, warmup, steps))
     warn_of_other_batch_size(landscape.data, batch_size)
     point, label = landscape.point(weights), weights_name(weights, "model")
     options = {
         "steps": steps,
         "batch_size": batch_size,
         "budget": budget,
-        "clip": planned.clip,
+        "clip": training.clip,
         "schedule": schedules.description(schedule, warmup, planned.schedule),
-        **planned.optimizer.description(),
+        **template.description(),
     }
 
     def work(landscape: Landscape) -> xr.Dataset:
@@ -167,10 +182,10 @@ def _needs_care(landscape: Landscape) -> bool:
 
 
 def _set_aside(
-    landscape: Landscape, planned: PlannedRun, budget: float
-) -> tuple[PlannedRun, list[Any]]:
-    """The run on the examples that trials train on, and the batches that judge them."""
-    examples, size = planned.examples, planned.batch_size
+    landscape: Landscape, planned: _PlannedRun, budget: float
+) -> tuple[Examples, list[Any]]:
+    """The examples that trials train on, and the batches that judge them."""
+    examples, size = Examples.shuffled(landscape.data, landscape.seed), planned.run.batch_size
     batches = round(_JUDGING_SHARE * budget * planned.steps / _FORWARD_COST)
     batches = min(max(batches, _LEAST_BATCHES), _MOST_BATCHES)
     wanted = batches * min(size, len(examples))
@@ -181,17 +196,16 @@ def _set_aside(
         judging = Examples.shuffled(unseen, landscape.seed)
     size = min(size, max(len(judging) // _LEAST_BATCHES, 2))
     chosen = islice(judging.batches(size), batches * judging.pieces)
-    return replace(planned, examples=examples), list(chosen)
+    return examples, list(chosen)
 
 
 def _search(
-    landscape: Landscape, point: Point, label: str, planned: PlannedRun, budget: float
+    landscape: Landscape, point: Point, label: str, planned: _PlannedRun, budget: float
 ) -> xr.Dataset:
-    # A resumed job brings its own batches, if the loader cannot repeat them.
-    planned = replace(planned, examples=Examples.shuffled(landscape.data, landscape.seed))
-    planned, judging = _set_aside(landscape, planned, budget)
-    trainer, job = trainer_for(landscape, point, planned, judging), landscape.job
-    start = np.array(job.remember("start", lambda: losses_of(trainer.new_model(), judging)))
+    examples, judging = _set_aside(landscape, planned, budget)
+    trials, job = Trials(Parts.of_batches(landscape, examples, judging), point), landscape.job
+    origin = trials.start_of(point)
+    start = np.array(job.remember("start", lambda: losses_of(origin.new_model(), judging)))
     if not np.isfinite(start).all():
         landscape.require_finite(point, label)
         # A batch whose targets are all ignored has no loss, and says nothing.
@@ -201,17 +215,26 @@ def _search(
                 f"The loss at {label} is not finite on any batch that would judge the trials. "
                 "Check the held-out data for NaN, and for targets that are all ignored."
             )
-        trainer = replace(trainer, judging=judging)
+        trials = Trials(Parts.of_batches(landscape, examples, judging), point)
     sizes = np.array([count(batch) for batch in judging])
-    judging_cost = _FORWARD_COST * planned.examples.steps_for(judging, planned.batch_size)
-    probed = job.remember("critical", lambda: critical_rate(trainer, _MOST_PROBES))
+    judging_cost = _FORWARD_COST * examples.steps_for(judging, planned.run.batch_size)
+    probed = job.remember("critical", lambda: critical_rate(planned.run, origin, _MOST_PROBES))
     critical, passes, guess = CriticalRate(*probed)
     allowed = budget * planned.steps
     left = allowed - judging_cost - 1 - passes * _FORWARD_COST
     with progress.task("Trials") as advance:
-        runner = TrialRunner(landscape, point, trainer, advance)
-        judge = Judge(start, sizes / sizes.sum(), store(judging).repetition)
-        search = Search(runner, judge, planned.steps, left, judging_cost)
+
+        def run(rates: Sequence[float], length: int) -> list[Outcome]:
+            return trials.outcomes([planned.shortened(rate, length) for rate in rates], advance)
+
+        search = Search(
+            run,
+            start=Measurement.of(start, sizes / sizes.sum()),
+            steps=planned.steps,
+            left=left,
+            judging_cost=judging_cost,
+            judging_data=trials.parts.choose.data,
+        )
         search.explore(notch_of((guess if math.isnan(critical) else critical) / _BELOW))
     return _result(search, planned).assign(
         critical_rate=critical,
@@ -220,7 +243,7 @@ def _search(
     )
 
 
-def _result(search: Search, planned: PlannedRun) -> xr.Dataset:
+def _result(search: Search, planned: _PlannedRun) -> xr.Dataset:
     advice = search.advice()
     trials = [(each, notch) for each in search.rounds for notch in sorted(each.ends)]
     return xr.Dataset(
@@ -229,11 +252,11 @@ def _result(search: Search, planned: PlannedRun) -> xr.Dataset:
             "rate_low": advice.low,
             "rate_high": advice.high,
             "outcome": advice.outcome,
-            "start_loss": search.judge.mean(search.judge.start),
+            "start_loss": search.start.loss,
             "trial_rate": ("trial", [rate_at(notch) for _, notch in trials]),
             "trial_steps": ("trial", [each.length for each, _ in trials]),
             "trial_loss": ("trial", [each.loss(notch) for each, notch in trials]),
             "trial_loss_se": ("trial", [each.error(notch) for each, notch in trials]),
-            "group_rate": ("group", [advice.rate * ratio for ratio in planned.optimizer.ratios]),
+            "group_rate": ("group", [advice.rate * ratio for ratio in planned.run.ratios]),
         }
     )

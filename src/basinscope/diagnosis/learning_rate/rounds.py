@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from basinscope.linalg.sampling import t_factor
-from basinscope.objective.measurement import Array, standard_error
-from basinscope.training.trials import TrialEnd
+from basinscope.batches.frozen import FrozenData
+from basinscope.linalg.sampling import Estimate
+from basinscope.objective.gains import gain
+from basinscope.objective.measurement import Measurement
+from basinscope.training.trials import Outcome
 
+_ROUNDING = 1e-4  # Of the loss.
 # Rates lie on this scale, of six notches in a decade, so that they are round numbers.
 _MANTISSAS = (1, 1.5, 2.2, 3.3, 4.7, 6.8)
 
@@ -22,39 +25,17 @@ def notch_of(rate: float) -> int:
     return round(len(_MANTISSAS) * math.log10(rate))
 
 
-@dataclass(frozen=True)
-class Judge:
-    """Compares losses on the same batches, in which the luck of the examples mostly cancels."""
-
-    start: Array  # The loss of each batch before training.
-    shares: Array
-    repetition: float = 1.0  # Of the examples in those batches.
-
-    def mean(self, losses: Array) -> float:
-        return float(losses @ self.shares)
-
-    def error(self, differences: Array) -> float:
-        return float(standard_error(differences, self.shares)) * math.sqrt(self.repetition)
-
-    def is_worse(self, losses: Array, other: Array) -> bool:
-        """By more than the 95% interval of the difference, and more than rounding."""
-        batches = len(self.shares)
-        margin = t_factor(batches) * self.error(losses - other) if batches > 1 else 0
-        return self.mean(losses - other) > margin + 1e-4 * abs(self.mean(other))
-
-
 @dataclass
 class Round:
-    judge: Judge
+    """Losses are compared on the same batches, in which the luck of the examples mostly cancels."""
+
+    start: Measurement  # Before training.
+    data: FrozenData | None  # Of those batches.
     length: int
-    ends: dict[int, TrialEnd] = field(default_factory=dict)  # By notch.
+    ends: dict[int, Outcome] = field(default_factory=dict)  # By notch.
 
     def loss(self, notch: int) -> float:
-        losses = self.ends[notch].losses
-        return self.judge.mean(np.array(losses)) if losses else math.inf
-
-    def losses(self, notch: int) -> Array:
-        return np.array(self.ends[notch].losses)
+        return self._measured(notch).loss if self.ends[notch].losses else math.inf
 
     @property
     def ranked(self) -> list[int]:
@@ -65,16 +46,24 @@ class Round:
     @property
     def gains(self) -> bool:
         """Whether the best trial clearly lowered the loss."""
-        ranked = self.ranked
-        return bool(ranked) and self.judge.is_worse(self.judge.start, self.losses(ranked[0]))
+        return bool(self.ranked) and self._is_beaten(self.start)
 
     def is_like_best(self, notch: int) -> bool:
-        if not self.ends[notch].losses:
-            return False
-        return not self.judge.is_worse(self.losses(notch), self.losses(self.ranked[0]))
+        return bool(self.ends[notch].losses) and not self._is_beaten(self._measured(notch))
 
     def error(self, notch: int) -> float:
         """The standard error of a trial's difference from the best."""
-        if not self.ends[notch].losses:
-            return math.nan
-        return self.judge.error(self.losses(notch) - self.losses(self.ranked[0]))
+        return self.lead_over(self._measured(notch)).se if self.ends[notch].losses else math.nan
+
+    def lead_over(self, other: Measurement) -> Estimate:
+        """What the best trial gains."""
+        return gain(other, self._measured(self.ranked[0]), self.data)
+
+    def _is_beaten(self, other: Measurement) -> bool:
+        """By more than the interval, if there is one, and more than rounding."""
+        lead = self.lead_over(other)
+        least = lead.value if math.isnan(lead.low) else lead.low
+        return least > _ROUNDING * abs(self.loss(self.ranked[0]))
+
+    def _measured(self, notch: int) -> Measurement:
+        return Measurement.of(np.array(self.ends[notch].losses), self.start.shares)

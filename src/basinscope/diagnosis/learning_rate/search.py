@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from basinscope.diagnosis.learning_rate.rounds import Judge, Round, rate_at
+from basinscope.batches.frozen import FrozenData
+from basinscope.diagnosis.learning_rate.rounds import Round, rate_at
 from basinscope.findings.learning_rates import (
     DIVERGED,
     FOUND,
@@ -19,7 +20,8 @@ from basinscope.findings.learning_rates import (
     ROUGH,
     UNBRACKETED,
 )
-from basinscope.training.trials import TrialEnd
+from basinscope.objective.measurement import Measurement
+from basinscope.training.trials import Outcome
 
 _COARSE_STRIDE, _FINE_STRIDE = 3, 2  # In notches: factors of 3.2 and 2.2.
 _COARSE_SHARE, _MOST_COARSE_TRIALS, _FINE_TRIALS = 1 / 28, 10, 6
@@ -39,11 +41,12 @@ class Advice(NamedTuple):
 
 @dataclass
 class Search:
-    run: Callable[[Sequence[float], int], list[TrialEnd]]  # Of several rates at one length.
-    judge: Judge
+    run: Callable[[Sequence[float], int], list[Outcome]]  # Of several rates at one length.
+    start: Measurement  # Of each judging batch, before training.
     steps: int
     left: float
     judging_cost: float
+    judging_data: FrozenData | None = None
     rounds: list[Round] = field(default_factory=list)
 
     def explore(self, centre: int) -> None:
@@ -61,7 +64,7 @@ class Search:
             pass
 
     def _bracket(self, length: int, centre: int, stride: int, most: int, *, wary: bool) -> Round:
-        self.rounds.append(trials := Round(self.judge, length))
+        self.rounds.append(trials := Round(self.start, self.judging_data, length))
         notches = [centre - stride, centre, centre + stride]
         while self._try(trials, notches[: most - len(trials.ends)]):
             notches = _further(trials, stride, wary=wary)
@@ -109,8 +112,8 @@ def _further(trials: Round, stride: int, *, wary: bool) -> list[int]:
     if not trials.ranked:
         return [lowest - 2 * stride]
     best = trials.loss(trials.ranked[0])
-    gain = max(trials.judge.mean(trials.judge.start) - best, 0)
-    level = best + wary * min(_PLATEAU * abs(best), gain / 10)
+    gain = max(trials.start.loss - best, 0)
+    level = best + min(_PLATEAU * abs(best), gain / 10) if wary else best
     open_ends = [notch for notch in (lowest, highest) if trials.loss(notch) <= level]
     if not open_ends:
         return [lowest - stride] if wary and gain < _PLATEAU * abs(best) else []
@@ -131,5 +134,7 @@ def _for_whole_run(trials: Round, steps: int) -> int:
     does best about a notch lower, which also keeps it from that cliff.
     """
     top = trials.ranked[:3]
-    optimum = np.average(top, weights=[4, 2, 1][: len(top)]) - (trials.length < steps / 2)
+    optimum = np.average(top, weights=[4, 2, 1][: len(top)])
+    if trials.length < steps / 2:
+        optimum -= 1
     return min(sorted(trials.ranked), key=lambda notch: abs(notch - optimum))

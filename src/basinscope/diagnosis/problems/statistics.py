@@ -4,12 +4,12 @@ import xarray as xr
 from torch import Tensor
 
 from basinscope.diagnosis.problems.observed_pass import owner
-from basinscope.diagnosis.trials import disjoint_parts
 from basinscope.findings.problems import Problem, layers_in_words
 from basinscope.findings.words import number, with_error
-from basinscope.objective.gains import Paired
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.threshold import default_threshold
+from basinscope.training.parts import Parts
+from basinscope.training.trials import Candidate, Trials
 from basinscope.weights.points import Point
 
 # Running averages always lag a little, so the usual threshold is too keen.
@@ -22,20 +22,20 @@ def stale_statistics(landscape: Landscape, point: Point, signals: xr.Dataset) ->
     if not (landscape.has_batchnorm and layers) or _is_untrained(point, signals):
         return None
     stored = landscape.variant(batchnorm="keep", held_out=False)
-    fitting, showing = disjoint_parts(stored, 2, stored.examples // 2) or (stored, stored)
-    fresh = fitting.with_statistics(point)
-    before, after = showing.measure(point)[""], showing.measure(fresh)[""]
-    gain = Paired(before, after, showing.data).gain
+    parts = Parts.dealt(stored, stored.examples // 2, choosing=False)
+    fresh = parts.fit.with_statistics(point)
+    tried = Trials(parts, point).confirm(Candidate("fresh statistics", fresh))
+    before, after, gain = tried.before, tried.after, tried.gain
     if gain.low <= 0:
         return None
     if not gain.value > _THRESHOLDS * default_threshold(
-        stored, fresh, after.loss, showing.examples
+        stored, fresh, after.loss, parts.confirm.examples
     ):
         return None
     distances = {layer: _distance(point, fresh, layer) for layer in layers}
     ranked = sorted(layers, key=distances.__getitem__, reverse=True)
     where = [layer for layer in ranked if distances[layer] >= distances[ranked[0]] / 4]
-    shown_on = "the same examples" if fitting is showing else "other examples"
+    shown_on = "other examples" if parts.held_apart else "the same examples"
     return Problem(
         "stale statistics",
         where,
