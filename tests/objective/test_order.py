@@ -195,7 +195,7 @@ def test_copies_do_not_narrow_the_interval_of_a_gain(models):
         landscape = landscape_of(bs.Objective(models[0], F.cross_entropy, data))
         points = {name: landscape.point(model) for name, model in zip("ab", models, strict=True)}
         ends = (landscape.measure(point)[""] for point in points.values())
-        gains = gain(*ends, landscape.data), averaging_gain(landscape, points).gain
+        gains = gain(*ends, landscape.data), averaging_gain(landscape, points)
         return [each.high - each.low for each in gains]
 
     assert widths(10) == pytest.approx(widths(1), rel=0.02)

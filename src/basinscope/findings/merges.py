@@ -49,17 +49,16 @@ def merge_finding(result: xr.Dataset) -> Finding:
 def with_gain(advice: Finding, found: "AveragingGain", *, of_all: bool) -> Finding:
     """The advice of `compare` on averaging, with what the average was measured to gain."""
     average = "Their average" if of_all else f"The average of {listed(found.parents)}"
-    gain = found.gain
-    change, sign = ("gains", 1) if gain.value >= 0 else ("loses", -1)
-    ends = sorted(sign * end for end in (gain.low, gain.high))
+    change, sign = ("gains", 1) if found.gain >= 0 else ("loses", -1)
+    ends = sorted(sign * end for end in (found.low, found.high))
     measured = (
-        f"{average} {change} {number(abs(gain.value))} in {found.measure} "
+        f"{average} {change} {number(abs(found.gain))} in {found.measure} "
         f"against {found.best} (95% interval {number(ends[0])} to {number(ends[1])}). "
         "`basinscope merge --best` searches for a better merge."
     )
     if advice.headline == SAFE and found.is_better:
-        share = f", or {percent(gain.value / found.best_loss)}" if found.best_loss > 0 else ""
-        headline = f"Averaging them helps: it lowers the loss by {number(gain.value)}{share}."
+        share = f", or {percent(found.gain / found.best_loss)}" if found.best_loss > 0 else ""
+        headline = f"Averaging them helps: it lowers the loss by {number(found.gain)}{share}."
         advice = replace(advice, headline=headline)
     elif advice.headline == SAFE:
         verdict = f"{found.best} alone is better" if found.is_worse else "it shows no gain"

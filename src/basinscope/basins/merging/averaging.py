@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
 from itertools import chain, count
 
@@ -156,28 +156,35 @@ def _losses(
             BasinscopeWarning,
             stacklevel=3,
         )
-    return result.assign(found.gain.variables("gain"))
+    return result.assign(Estimate(found.gain, found.se, found.low, found.high).variables("gain"))
 
 
 @dataclass(frozen=True)
 class AveragingGain:
-    """The best parent's loss less a merge's, with its 95% interval."""
+    """The best parent's loss less a merge's, with its 95% interval, as `compare` stores it."""
 
     parents: list[str]
     best: str
     best_loss: float
     loss: float
-    gain: Estimate
-    measure: str  # "loss" or "held-out loss".
+    gain: float
+    se: float
+    low: float
+    high: float
+    held_out: bool
+
+    @property
+    def measure(self) -> str:
+        return "held-out loss" if self.held_out else "loss"
 
     @property
     def is_better(self) -> bool:
-        return self.gain.low > _ROUNDING * abs(self.best_loss)
+        return self.low > _ROUNDING * abs(self.best_loss)
 
     @property
     def is_worse(self) -> bool:
         diverged = np.isfinite(self.best_loss) and not np.isfinite(self.loss)
-        return bool(diverged or self.gain.high < -_ROUNDING * abs(self.best_loss))
+        return bool(diverged or self.high < -_ROUNDING * abs(self.best_loss))
 
 
 def averaging_gain(landscape: Landscape, parents: Mapping[str, Point]) -> AveragingGain:
@@ -199,11 +206,6 @@ def _against_best_parent(
         Measurement.of(units[index], samples.shares[prefix], loss[index])
         for index in (best, len(loss) - 1)
     )
-    return AveragingGain(
-        parents=parents,
-        best=parents[best],
-        best_loss=before.loss,
-        loss=after.loss,
-        gain=gain(before, after, data, among=len(parents)),
-        measure="held-out loss" if prefix else "loss",
-    )
+    found = astuple(gain(before, after, data, among=len(parents)))
+    figures = before.loss, after.loss, *found
+    return AveragingGain(parents, parents[best], *figures, held_out=bool(prefix))

@@ -74,7 +74,7 @@ def observed_pass(
             graph = record(network.module, run, weighted.batch, observe=seen)
         attach_hooks()
         loss, output, target = kept
-        gradients = gradients_of(loss, network)
+        gradients = network.gradients(loss)
     names = dict(modules)
     in_order = [names.get(node.index, "") for node in graph.nodes]
     return ObservedPass(graph, in_order, float(loss.detach()), output, target, gradients)
@@ -83,15 +83,6 @@ def observed_pass(
 def batches_within(network: DifferentiableLoss, landscape: Landscape) -> list[WeightedBatch]:
     """Batches whose activations fit in memory until the backward pass."""
     return network.weighted_batches(min(256, landscape.footprint.examples_within(_WIDEST_BYTES, 2)))
-
-
-def gradients_of(loss: Tensor, network: DifferentiableLoss) -> dict[str, Tensor]:
-    """Dense gradients, of the parameters that autograd reaches."""
-    if not loss.requires_grad:
-        return {}
-    found = torch.autograd.grad(loss, list(network.parameters.values()), allow_unused=True)
-    pairs = zip(network.parameters, found, strict=True)
-    return {name: each.to_dense() for name, each in pairs if each is not None}
 
 
 def owner(tensor_name: str) -> str:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from basinscope.diagnosis.problems.observed_pass import (
     ObservedPass,
-    gradients_of,
     observed_pass,
     owner,
     owners,
@@ -77,7 +76,7 @@ class _Probe:
             moved = moved | {n: moved[n] - _NUDGE * each.sgn() for n, each in gradients.items()}
             self._network.load(moved)
             with self._network.running(), torch.enable_grad():
-                gradients = gradients_of(self._network.loss(self._weighted), self._network)
+                gradients = self._network.gradients(self._network.loss(self._weighted))
             before, zero = zero, [name for name in _without_gradient(gradients) if name in zero]
             if zero == before:
                 break
