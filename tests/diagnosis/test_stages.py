@@ -43,3 +43,10 @@ def test_a_result_of_some_stages_does_not_pass_for_one_of_all(tmp_path):
     inspected(["loss"], out=tmp_path / "a.nc")
     with pytest.raises(bs.BasinscopeError, match="other work: stages was"):
         inspected(None, out=tmp_path / "a.nc")
+
+
+def test_the_surface_is_centred_on_its_point_and_keeps_to_its_plan():
+    surface = inspected(["surface"])["surface"].to_dataset()
+    assert surface.loss.shape == (37, 37)
+    assert surface.evaluated.sel(x=0, y=0)
+    assert surface.evaluated.sum() <= 700

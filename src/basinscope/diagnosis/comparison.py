@@ -1,6 +1,6 @@
 """Several checkpoints: their barriers, their distances and whether they can be averaged."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import combinations, count
 from typing import Any, Unpack
 
@@ -9,10 +9,10 @@ import xarray as xr
 
 from basinscope.basins.merging.averaging import averaging_gain
 from basinscope.diagnosis import planning
+from basinscope.diagnosis.comparison_stages import add_stages
 from basinscope.diagnosis.curvatures import PLAIN_DESCENT, advice_for
 from basinscope.diagnosis.pairs import Pair
-from basinscope.diagnosis.planning import Plan, Request
-from basinscope.diagnosis.sharpness import Sharpness, measure_sharpness, sharpness_requests
+from basinscope.diagnosis.sharpness import Sharpness
 from basinscope.diagnosis.trees import StageResults, scalars_of, tree_of
 from basinscope.errors import BasinscopeError
 from basinscope.findings import paths
@@ -21,14 +21,13 @@ from basinscope.findings.merges import with_gain
 from basinscope.findings.sharpness import TIE, SharpnessRanking
 from basinscope.findings.verdicts import RELATIONS, SAME, SAME_BASIN
 from basinscope.jobs.job import RunOptions, run_job
-from basinscope.jobs.stages import LeftOut
+from basinscope.jobs.runner import Runner
 from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import positive_number
 from basinscope.slices.mixtures import between
 from basinscope.weights.points import NamedWeights, Weights, distinct_names
 
-_GRADIENT_COST = 3
 _ORDER = ("matrix", "line", "plane", "aligned", "repaired", "curve")
 
 
@@ -103,7 +102,7 @@ def compare(
             f"compare needs at least 2 checkpoints and got {len(checkpoints)}. Pass each as an "
             "argument of its own, or use inspect for one."
         )
-    plan = Plan(landscape, budget, examples)
+    time = planning.budget_for(landscape, budget, examples)
     threshold = None if threshold is None else positive_number("threshold", threshold)
     landscape = landscape.as_asked(batchnorm)
     names = distinct_names(checkpoints, (f"checkpoint {number}" for number in count(1)))
@@ -117,24 +116,21 @@ def compare(
         landscape = landscape.variant(batchnorm="recompute")
 
     def work(landscape: Landscape) -> xr.DataTree:
-        plan.settle(
-            landscape.job, lambda: _plan_steps(plan, landscape, named, align=align, curve=curve)
-        )
-        with StageResults.shown(landscape.job, "compare") as stages:
-            numbered = combinations(enumerate(named, start=1), 2)
+        runner = Runner(landscape, time, examples)
+        with StageResults.shown(landscape.job, "compare") as results:
             pairs = [
-                Pair(landscape, plan, stages, f"pair_{i}_{j}/" * (len(named) > 2), a, b, threshold)
-                for (i, a), (j, b) in numbered
+                Pair(landscape, results, f"pair_{i}_{j}/" if named[2:] else "", a, b, threshold)
+                for (i, a), (j, b) in combinations(enumerate(named, start=1), 2)
             ]
-            steps = (
-                [Pair.measure_line] + [Pair.measure_aligned] * align + [Pair.measure_curve] * curve
+            sharpness = Sharpness(landscape, named, results, memory)
+            line = add_stages(
+                runner, landscape, named, pairs, sharpness, results, align=align, curve=curve
             )
-            for step in steps:
-                for pair in pairs:
-                    step(pair)
-            _plane(landscape, named, pairs[0], plan, stages)
-            sharpness = measure_sharpness(landscape, named, plan, stages, memory)
-        return _conclusion(landscape, named, pairs, stages.results, sharpness, plan)
+            runner.run()
+        measured = landscape.variant(examples=runner.steps[line].examples)
+        return _conclusion(
+            measured, named, pairs, results.results | sharpness.leaves(), sharpness, runner
+        )
 
     options: dict[str, Any] = {"budget": budget, "examples": examples, "threshold": threshold}
     options |= {"align": align, "curve": curve}
@@ -147,11 +143,11 @@ def _conclusion(
     pairs: list[Pair],
     results: dict[str, xr.Dataset],
     sharpness: Sharpness,
-    plan: Plan,
+    runner: Runner,
 ) -> xr.DataTree:
     names = [each.name for each in named]
     if len(pairs) > 1:
-        results = results | {"matrix": _matrix(landscape, named, pairs, plan)}
+        results = results | {"matrix": _matrix(landscape, named, pairs)}
     relations = [pair.relation for pair in pairs]
     verdict = max((relation.verdict for relation in relations), key=RELATIONS.index)
     recomputed = landscape.has_batchnorm and landscape.batchnorm != "keep"
@@ -161,10 +157,11 @@ def _conclusion(
         findings = set_findings(relations, recomputed=recomputed)
     good = worth_averaging(relations)
     parents = {each.name: each for each in named if each.name in good or len(good) < 2}
-    gain = averaging_gain(landscape.variant(examples=plan.steps["line"].examples), parents)
+    gain = averaging_gain(landscape, parents)
     findings[1] = with_gain(findings[1], gain, of_all=len(parents) == len(named))
     ranking = SharpnessRanking(sharpness.plain, sharpness.scale_free) if sharpness.plain else None
-    findings += [ranking.finding()] if ranking else []
+    if ranking:
+        findings.append(ranking.finding())
     if len(pairs) == 1 and "distance" in results:
         findings.append(paths.distance_finding(results["distance"], " and ".join(names)))
     advice = {name: advice_for(PLAIN_DESCENT, found) for name, found in sharpness.plain.items()}
@@ -179,61 +176,12 @@ def _conclusion(
         "sharpness": sharpness.summary(),
         "learning_rate": {name: asdict(each) for name, each in advice.items()},
     }
-    tree = tree_of("compare", results, summary, findings, plan, _ORDER)
+    tree = tree_of("compare", results, summary, findings, runner, _ORDER)
     tree.attrs["sharper"] = summary["sharper"]
     return tree
 
 
-def _plan_steps(
-    plan: Plan, landscape: Landscape, named: list[NamedWeights], *, align: bool, curve: bool
-) -> None:
-    pairs = len(named) * (len(named) - 1) // 2
-    point = planning.seconds_per_point(landscape, named[0])
-    alone = landscape.variant(held_out=False)
-    cell = point if landscape.held_out is None else planning.seconds_per_point(alone, named[0])
-    forward = cell / 2 if landscape.has_batchnorm and landscape.batchnorm == "recompute" else cell
-    repair = 1 if landscape.has_batchnorm else 3
-    product = planning.PRODUCT_COST * forward
-    # A large model cannot afford its sharpness, so the lines get that time, and the plane's.
-    is_large = planning.least_curvature(product) * len(named) > max(
-        plan.seconds_left, planning.ALWAYS_SECONDS
-    )
-    rest = 0.05 if is_large else 1
-    later = [
-        Request("aligned line", "points", 0.16, point, 13, 5, repeats=pairs, overhead=5),
-        Request("repaired line", "points", 0.06, repair * point, 9, 5, repeats=pairs, overhead=2),
-    ]
-    first = 0.26 + 0.4 * is_large
-    plan.add(
-        Request("line", "points", first, point, 21, 5, optional=False, repeats=pairs, overhead=7),
-        *(later[: 1 if landscape.has_batchnorm and landscape.batchnorm != "keep" else 2] * align),
-        *([Request("curve", "points", 0.1, point, 11, 5, repeats=pairs, overhead=1)] * curve),
-    )
-    if curve:
-        # Steps are on single batches, so their cost does not grow with the examples.
-        batch = min(landscape.examples, 128)
-        step = _GRADIENT_COST * forward * batch / landscape.examples
-        training = Request("curve training", "steps", 0.2 * rest, step, 600, 20, repeats=pairs)
-        plan.add(training, whole=True)
-    plan.add(Request("plane", "points", 0.14 * rest, cell, 350, 25, overhead=6), at_most=1024)
-    sharpness = sharpness_requests(product, len(named))
-    plan.add(*(replace(each, share=rest * each.share) for each in sharpness), at_most=2048)
-
-
-def _plane(
-    landscape: Landscape, named: list[NamedWeights], pair: Pair, plan: Plan, stages: StageResults
-) -> None:
-    if not (affordable := plan.allowed("plane")):
-        plan.left_out.append(LeftOut("the plane"))
-        return
-    subset = landscape.variant(examples=plan.steps["plane"].examples, held_out=False)
-    grid = planning.grid_for(affordable)
-    stages.measure("plane", lambda: pair.plane(subset, named[2] if named[2:] else None, grid))
-
-
-def _matrix(
-    landscape: Landscape, named: list[NamedWeights], pairs: list[Pair], plan: Plan
-) -> xr.Dataset:
+def _matrix(landscape: Landscape, named: list[NamedWeights], pairs: list[Pair]) -> xr.Dataset:
     names, size = [each.name for each in named], len(named)
     value, error = np.zeros((size, size)), np.zeros((size, size))
     line, relation = np.full((size, size), SAME, object), np.full((size, size), SAME_BASIN, object)
@@ -246,8 +194,7 @@ def _matrix(
         {key: (("first", "second"), array) for key, array in arrays.items()},
         {"first": names, "second": names},
     )
-    measured = landscape.variant(examples=plan.steps["line"].examples)
-    return labelled(matrix, "barrier_matrix", measured, dict(zip(names, named, strict=True)))
+    return labelled(matrix, "barrier_matrix", landscape, dict(zip(names, named, strict=True)))
 
 
 def _pair_summary(pair: Pair) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What a diagnosis learns from the Hessian: its ends, its spread, and the limit that it sets."""
 
 import math
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import xarray as xr
@@ -13,11 +14,10 @@ from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
 from basinscope.curvature.spectra import density_of
 from basinscope.curvature.stability import UpdateRule, threshold
 from basinscope.curvature.traces import trace_of
-from basinscope.diagnosis.planning import Plan
 from basinscope.diagnosis.trees import StageResults
 from basinscope.errors import BasinscopeError
 from basinscope.findings.points import Advice
-from basinscope.jobs.stages import LeftOut
+from basinscope.jobs.stages import Allowance, LeftOut
 from basinscope.linalg.lanczos import Goal
 from basinscope.objective.gradient_check import where_gradients_hold
 from basinscope.objective.landscape import Landscape
@@ -53,66 +53,56 @@ class HessianAtPoint:
 
 
 class CurvatureAtPoint:
-    """Measures the Hessian at one point, as far as the plan allows."""
+    """Measures the Hessian at one point. Its graphs are kept from one measurement to the next."""
 
-    def __init__(
-        self, landscape: Landscape, build: HessianAtPoint, plan: Plan, stages: StageResults
-    ) -> None:
-        self._build, self._plan, self._stages = build, plan, stages
-        examples = plan.steps["extreme eigenvalues"].examples
-        self._here = landscape.variant(batchnorm="batch", held_out=False, examples=examples)
-
-    @cached_property
-    def _operator(self) -> Curvature:
-        return self._build(self._here)
+    def __init__(self, landscape: Landscape, build: HessianAtPoint, stages: StageResults) -> None:
+        training = landscape.variant(batchnorm="batch", held_out=False)
+        self._operator = cache(lambda examples: build(training.variant(examples=examples)))
+        self._stages = stages
 
     def release(self) -> None:
         """Free the graphs, to make room for those of other examples."""
-        vars(self).pop("_operator", None)
+        self._operator.cache_clear()
 
-    def both_ends(self, saddle_ratio: float) -> xr.Dataset | None:
-        if not (most := self._plan.allowed("extreme eigenvalues")):
-            return None
-
+    def both_ends(self, allowed: Allowance, saddle_ratio: float) -> xr.Dataset:
         def measure() -> xr.Dataset:
+            operator = self._operator(allowed.examples)
             # The lowest eigenvalue is wanted only to half of the saddle limit.
             tol = min(saddle_ratio / 2, 5e-3)
-            goal = Goal(1, "both" if self._operator.size > 1 else "largest", tol, floor=1)
-            return _eigenvalues(self._operator, goal, most)
+            goal = Goal(1, "both" if operator.size > 1 else "largest", tol, floor=1)
+            return _eigenvalues(operator, goal, allowed.count)
 
         return self._stages.measure("eigenvalues", measure)
 
-    def advice(self, scaling: Preconditioner | None) -> Advice:
-        plain = self._stages.results["eigenvalues"]
-        if scaling is None:
-            return advice_for(PLAIN_DESCENT, plain)
-        rule = scaling.rule
-        if not rule.adaptive:
-            roots = scaling.roots()
-            if all(roots.get(name) == 1 for name in self._here.layout.names):
-                return advice_for(rule, plain)
-        if not (most := self._plan.allowed("optimizer's sharpness") if rule.adaptive else 30):
-            self._plan.left_out.append(LeftOut(f"the limit for {rule.name}"))
-            return advice_for(PLAIN_DESCENT, plain)
+    def preconditioned(self, allowed: Allowance, scaling: Preconditioner) -> xr.Dataset:
+        def measure() -> xr.Dataset:
+            operator = self._operator(allowed.examples).preconditioned(scaling)
+            return _eigenvalues(operator, Goal(tol=1e-2), allowed.count)
 
-        def scaled() -> xr.Dataset:
-            return _eigenvalues(self._operator.preconditioned(scaling), Goal(tol=1e-2), most)
+        title = f"Sharpness as {scaling.rule.name} sees it"
+        return self._stages.measure("preconditioned", measure, title)
 
-        title = f"Sharpness as {rule.name} sees it"
-        return advice_for(rule, self._stages.measure("preconditioned", scaled, title))
+    def measure_layers(self, allowed: Allowance) -> None:
+        def measure() -> xr.Dataset:
+            return trace_of(self._operator(allowed.examples), products=allowed.count, by_layer=True)
 
-    def measure_layers(self) -> None:
-        if products := self._plan.allowed("layers"):
-            self._stages.measure(
-                "layers", lambda: trace_of(self._operator, products=products, by_layer=True)
-            )
+        self._stages.measure("layers", measure)
 
-    def measure_density(self) -> None:
-        if total := self._plan.allowed("density"):
-            probes = max(total // _STEPS_PER_PROBE, 2)
-            self._stages.measure(
-                "density", lambda: density_of(self._operator, probes=probes, steps=total // probes)
-            )
+    def measure_density(self, allowed: Allowance) -> None:
+        def measure() -> xr.Dataset:
+            operator = self._operator(allowed.examples)
+            probes = max(allowed.count // _STEPS_PER_PROBE, 2)
+            return density_of(operator, probes=probes, steps=allowed.count // probes)
+
+        self._stages.measure("density", measure)
+
+
+def rescales(scaling: Preconditioner, names: Sequence[str]) -> bool:
+    """Whether the optimizer sees another sharpness than the Hessian's own."""
+    if scaling.rule.adaptive:
+        return True
+    roots = scaling.roots()
+    return not all(roots.get(name) == 1 for name in names)
 
 
 def _eigenvalues(operator: Curvature, goal: Goal, products: int) -> xr.Dataset:

@@ -6,7 +6,6 @@ from typing import Any
 
 import xarray as xr
 
-from basinscope.diagnosis.planning import Plan
 from basinscope.diagnosis.problems.search import ProblemSearch
 from basinscope.diagnosis.trees import scalars_of, tree_of
 from basinscope.findings import convergence, verdicts
@@ -18,15 +17,10 @@ from basinscope.findings.problem_rules import is_at_chance
 from basinscope.findings.problems import Problem, no_problem_finding, problem_finding
 from basinscope.findings.stability import stability_finding
 from basinscope.formats.summaries import to_json
+from basinscope.jobs.runner import Runner
 from basinscope.jobs.stages import LeftOut
 
 _ORDER = ("signals", "recovery", "surface", "eigenvalues", "preconditioned", "density", "layers")
-_OPTIONAL = {
-    "eigenvalues": "the sharpness",
-    "layers": "the curvature by layer",
-    "density": "the density",
-    "surface": "the surface",
-}
 
 
 def inspection_tree(
@@ -35,7 +29,7 @@ def inspection_tree(
     stationarity: Stationarity,
     advice: Advice | None,
     results: dict[str, xr.Dataset],
-    plan: Plan,
+    runner: Runner,
 ) -> xr.DataTree:
     if "signals" in results and "layers" in results:
         by_depth = results["layers"]["trace"].reindex(layer=results["signals"]["layer"])
@@ -51,11 +45,8 @@ def inspection_tree(
         findings.append(stability_finding(advice, measured))
     if search.is_finite:
         findings.append(loss_finding(results["evaluation"]))
-        named = {each.name for each in plan.left_out}
-        missing = (words for key, words in _OPTIONAL.items() if key not in results)
-        plan.left_out += [LeftOut(words) for words in missing if words not in named]
     else:
-        plan.left_out += [LeftOut("all the rest", "it needs a finite loss and gradient")]
+        runner.left_out += [LeftOut("all the rest", "it needs a finite loss and gradient")]
 
     gradient, best = stationarity.trials.get(convergence.GRADIENT), stationarity.best
     summary: dict[str, Any] = {
@@ -71,7 +62,7 @@ def inspection_tree(
     }
     if "branches" in results and not results["branches"].sizes.get("branch"):
         del results["branches"]
-    tree = tree_of("inspect", results, summary, findings, plan, _ORDER)
+    tree = tree_of("inspect", results, summary, findings, runner, _ORDER)
     tree.attrs["problems"] = to_json(problems, indent=None)
     return tree
 

@@ -11,14 +11,15 @@ from basinscope.basins.curves import Curve, train_curve
 from basinscope.basins.distance import functional_distance
 from basinscope.basins.repair import repaired_line, with_fresh_statistics
 from basinscope.basins.symmetry.alignment import Matching, choose_matching, finite_points
-from basinscope.diagnosis.planning import TOLERANCE, Plan
+from basinscope.diagnosis.planning import TOLERANCE
 from basinscope.diagnosis.trees import StageResults, titled
 from basinscope.errors import BasinscopeError
 from basinscope.findings import verdicts
 from basinscope.findings.paths import Relation
+from basinscope.jobs.stages import Allowance
 from basinscope.objective.landscape import Landscape
 from basinscope.runtime.logs import attempt
-from basinscope.slices.lines import line, with_threshold
+from basinscope.slices.lines import line
 from basinscope.slices.planes import NoPlaneError, plane
 from basinscope.slices.subspaces import Subspace, distance, mean_of, norm, random_directions
 from basinscope.slices.surfaces import surface
@@ -31,7 +32,6 @@ class Pair:
     def __init__(
         self,
         landscape: Landscape,
-        plan: Plan,
         stages: StageResults,
         place: str,
         first: NamedWeights,
@@ -39,24 +39,26 @@ class Pair:
         threshold: float | None,
     ) -> None:
         landscape = landscape.with_frozen_norms([first, second])
-        self._whole, self._plan, self._stages, self._place = landscape, plan, stages, place
-        self._landscape = landscape.variant(examples=plan.steps["line"].examples)
+        self._whole, self._stages, self._place = landscape, stages, place
+        self._landscape = landscape  # On the examples of the lines, once those are known.
         self._first, self._second, self._threshold = first, second, threshold
         self._aligned: NamedWeights | None = None
         self._curve: Curve | None = None
         self.relation = Relation(first.name, second.name)
         self.results: dict[str, xr.Dataset] = {}
 
-    def measure_line(self) -> None:
-        self._judge("line", lambda: self._line_to(self._second, "line"), "The straight line")
+    def measure_line(self, allowed: Allowance) -> None:
+        self._landscape = self._whole.variant(examples=allowed.examples)
+        self._judge("line", lambda: self._line_to(self._second, allowed), "The straight line")
         if self._landscape.task.loss is not None:
             self._measure(
                 "distance", lambda: functional_distance(self._landscape, self._first, self._second)
             )
 
-    def measure_aligned(self) -> None:
-        if self._is_joined() or not self._affords("aligned line", "Alignment"):
-            return
+    def needs_alignment(self) -> bool:
+        return all(barrier.verdict != verdicts.SAME for barrier in self.relation.barriers.values())
+
+    def measure_aligned(self, allowed: Allowance) -> None:
         try:
             weights = self._landscape.job.tensors(
                 f"{self._place}aligned", lambda: self._alignment[0]
@@ -70,29 +72,31 @@ class Pair:
             return
         name = f"{self._second.name}, aligned"
         aligned = self._aligned = NamedWeights(self._landscape.point(weights), name)
-        self._judge(
-            "aligned", lambda: self._line_to(aligned, "aligned line"), "The line after alignment"
-        )
-        # Recomputed batch-norm statistics are the repair already, so it is then not planned.
-        planned = "repaired line" in self._plan.steps
-        if planned and not self._is_joined() and self._affords("repaired line", "Repair"):
-            points = self._points("repaired line")
-            self._judge(
-                "repaired",
-                lambda: repaired_line(self._landscape, self._first, aligned, points=points),
-                "The line after alignment and repair",
-            )
+        self._judge("aligned", lambda: self._line_to(aligned, allowed), "The line after alignment")
 
-    def measure_curve(self) -> None:
-        if not self.relation.is_blocked:
-            return
-        if self._affords("curve training", "A curve") and self._affords("curve", "A curve"):
-            end, steps = self._aligned or self._second, self._plan.allowed("curve training")
-            curve = self._curve = train_curve(self._whole, self._first, end, steps=steps)
-            on_subset = replace(curve, objective=with_fresh_statistics(self._landscape))
-            self._judge(
-                "curve", lambda: on_subset.measure(points=self._points("curve")), "A trained curve"
-            )
+    def needs_repair(self) -> bool:
+        return self._aligned is not None and self.needs_alignment()
+
+    def measure_repaired(self, allowed: Allowance) -> None:
+        self._judge(
+            "repaired",
+            lambda: repaired_line(
+                self._landscape, self._first, self._aligned, points=_odd(allowed.count)
+            ),
+            "The line after alignment and repair",
+        )
+
+    def needs_curve(self) -> bool:
+        return self.relation.is_blocked
+
+    def train_curve(self, allowed: Allowance) -> None:
+        end = self._aligned or self._second
+        self._curve = train_curve(self._whole, self._first, end, steps=allowed.count)
+
+    def measure_curve(self, allowed: Allowance) -> None:
+        assert self._curve is not None
+        curve = replace(self._curve, objective=with_fresh_statistics(self._landscape))
+        self._judge("curve", lambda: curve.measure(points=_odd(allowed.count)), "A trained curve")
 
     def plane(
         self, landscape: Landscape, third: NamedWeights | None, grid: Mapping[str, Any]
@@ -133,23 +137,9 @@ class Pair:
         aside = Subspace.around(middle, [direction]).at((1, step))
         return NamedWeights(aside, "a random direction")
 
-    def _line_to(self, end: NamedWeights, step: str) -> xr.Dataset:
-        return line(
-            self._landscape, self._first, end, points=self._points(step), tolerance=TOLERANCE
-        )
-
-    def _points(self, step: str) -> int:
-        """An odd number, so that the plain average is among them."""
-        points = self._plan.allowed(step)
-        return points - 1 + points % 2
-
-    def _affords(self, step: str, what: str) -> bool:
-        if not self._plan.allowed(step):
-            self.relation.untried.append(f"{what} was not tried: it needs a larger budget.")
-        return bool(self._plan.allowed(step))
-
-    def _is_joined(self) -> bool:
-        return any(barrier.verdict == verdicts.SAME for barrier in self.relation.barriers.values())
+    def _line_to(self, end: NamedWeights, allowed: Allowance) -> xr.Dataset:
+        points = _odd(allowed.count)
+        return line(self._landscape, self._first, end, points=points, tolerance=TOLERANCE)
 
     def _measure(self, name: str, compute: Callable[[], xr.Dataset], title: str = "") -> xr.Dataset:
         self.results[name] = self._stages.measure(self._place + name, compute, title)
@@ -157,8 +147,6 @@ class Pair:
 
     def _judge(self, stage: str, compute: Callable[[], xr.Dataset], title: str) -> None:
         path = self._measure(stage, compute, title)
-        if "default_threshold" not in path:  # A job may have stored it without one.
-            path = with_threshold(path, self._landscape, self._first)
         barrier = verdicts.judge_path(path, self._threshold)
         self._threshold = barrier.threshold  # One threshold for all the stages.
         self.relation.barriers[stage] = barrier
@@ -167,3 +155,8 @@ class Pair:
         if stage == "line":
             self.relation.default_threshold = float(path["default_threshold"])
             self.relation.end_errors = tuple(path[f"{loss}_se"].values[[0, -1]])
+
+
+def _odd(points: int) -> int:
+    """So that the plain average is among them."""
+    return points - 1 + points % 2

@@ -8,9 +8,9 @@ from typing import Any
 
 import xarray as xr
 
-from basinscope.diagnosis.planning import Plan
 from basinscope.findings.finding import Finding
 from basinscope.formats.summaries import to_json
+from basinscope.jobs.runner import Runner
 from basinscope.objective.job import Job
 from basinscope.objective.provenance import FORMAT_VERSION, KIND
 
@@ -47,19 +47,19 @@ def tree_of(
     results: Mapping[str, xr.Dataset],
     summary: Mapping[str, Any],
     findings: Sequence[Finding],
-    plan: Plan,
+    runner: Runner,
     order: Sequence[str],
 ) -> xr.DataTree:
     """The finished tree. The leaves named in `order` come first, as they will in a report."""
     results = {**{key: results[key] for key in order if key in results}, **results}
     *findings, last = findings
-    findings.append(replace(last, caveats=[*last.caveats, *_coverage(plan)]))
+    findings.append(replace(last, caveats=[*last.caveats, *_coverage(runner)]))
     attributes = {
         KIND: kind,
         "format_version": FORMAT_VERSION,
         "verdict": summary["verdict"],
         "summary": to_json({KIND: kind, **summary, "findings": findings}, indent=None),
-        "plan": to_json(plan.record(), indent=None),
+        "plan": to_json(runner.record(), indent=None),
     }
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attributes), **results})
 
@@ -76,11 +76,14 @@ def titled(result: xr.Dataset, title: str) -> xr.Dataset:
     return result.assign_attrs(title=title)
 
 
-def _coverage(plan: Plan) -> list[str]:
+def _coverage(runner: Runner) -> list[str]:
     """What the budget, or the model, kept out of the measurements."""
-    taken = [step.examples for step in plan.steps.values() if step.count]
+    taken = [step.examples for step in runner.steps.values() if step.count]
     least, most = min(taken), max(taken)
     used = f"{least:,}" if least == most else f"between {least:,} and {most:,}"
-    subsets = [f"The measurements used {used} of the {plan.available:,} examples."]
-    omitted = [f"Left out: {'; '.join(map(str, plan.left_out))}."]
-    return subsets * (least < plan.available) + omitted * bool(plan.left_out)
+    caveats = []
+    if least < runner.available:
+        caveats.append(f"The measurements used {used} of the {runner.available:,} examples.")
+    if runner.left_out:
+        caveats.append(f"Left out: {'; '.join(map(str, runner.left_out))}.")
+    return caveats

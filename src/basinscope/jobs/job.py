@@ -42,7 +42,7 @@ R = TypeVar("R", xr.Dataset, xr.DataTree)
 T = TypeVar("T")
 
 _PREVIEW_SECONDS = 5.0
-_FAIR = "fair batches"
+_STAGES_MARK, _STAGE_FILES = "stages of version 2", re.compile(r"[0-9a-f]{16}\.(nc|pt)")
 _JOURNAL, _BATCHES, _LOCK = "journal", "batches.pt", "lock"
 # All that a job writes in its folder. Whatever else lies there is someone else's.
 _OWN_FILES = re.compile(
@@ -276,7 +276,7 @@ def _stored(
         return earlier  # type: ignore[return-value]
     if begun:
         say(f"Resuming {out}.")
-        _discard_unfair_stages(landscape, begun["kind"], journal)
+        _discard_older_stages(journal)
         return StoredJob(output, journal, landscape.job.pool).run(landscape, work)
     if known:
         say(f"{folder} has lost its journal, so {out} is computed from the start.")
@@ -285,20 +285,18 @@ def _stored(
         store_batches(landscape, folder / _BATCHES)
     job = StoredJob(output, Journal(folder / _JOURNAL), landscape.job.pool)
     job.record("overwrites", overwrite)
-    job.record(_FAIR, True)
+    job.record(_STAGES_MARK, True)
     job.record("identity", identity)  # From here on there is a job to resume.
     return job.run(landscape, work)
 
 
-def _discard_unfair_stages(landscape: Landscape, kind: str, journal: Journal) -> None:
-    """Without the mark, a job cut and split its rows as they came. Its points still hold."""
-    if kind not in ("inspect", "compare") or _FAIR in journal:
-        return
-    if landscape.data.is_ordered or landscape.data.repetition > 1:
+def _discard_older_stages(journal: Journal) -> None:
+    """Those of another version are measured again, from the points and products that are kept."""
+    if journal["identity"]["kind"] in ("inspect", "compare") and _STAGES_MARK not in journal:
         for file in journal.path.parent.iterdir():
-            if file.name not in (_JOURNAL, _BATCHES) and _OWN_FILES.fullmatch(file.name):
+            if _STAGE_FILES.fullmatch(file.name):
                 file.unlink()
-        journal.put(_FAIR, True)
+        journal.put(_STAGES_MARK, True)
 
 
 def _identity_in(result: Result, out: Path) -> Any:

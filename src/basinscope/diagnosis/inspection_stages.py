@@ -1,0 +1,284 @@
+"""The stages of `inspect`: first those that need no Hessian, and then the curvature."""
+
+from dataclasses import replace
+from functools import partial
+from math import isfinite, nan
+from typing import Any
+
+import xarray as xr
+
+from basinscope.curvature.operators import MatrixOptions
+from basinscope.curvature.preconditioners import Preconditioner
+from basinscope.diagnosis import planning
+from basinscope.diagnosis.curvatures import (
+    PLAIN_DESCENT,
+    CurvatureAtPoint,
+    HessianAtPoint,
+    advice_for,
+    rescales,
+)
+from basinscope.diagnosis.inspection_summary import inspection_tree
+from basinscope.diagnosis.problems.search import ProblemSearch
+from basinscope.diagnosis.recovery import Recovery, run_batch_size
+from basinscope.diagnosis.trees import StageResults
+from basinscope.findings import convergence
+from basinscope.findings.convergence import Stationarity
+from basinscope.findings.points import Advice
+from basinscope.jobs.runner import Runner
+from basinscope.jobs.stages import Allowance, Cost, LeftOut, Stage
+from basinscope.linalg.symmetric import NotFiniteError
+from basinscope.objective.gradient_check import GradientMismatchError
+from basinscope.objective.landscape import Landscape
+from basinscope.slices.subspaces import moving_names
+from basinscope.slices.surfaces import surface
+from basinscope.weights.points import NamedWeights
+
+_VERDICT = "the steps that give the verdict"
+
+
+class Inspection:
+    """Each stage adds to what is known of the point."""
+
+    _recovery: Recovery
+    _loss_examples: int
+    _run_steps: int
+
+    def __init__(
+        self,
+        landscape: Landscape,
+        point: NamedWeights,
+        runner: Runner,
+        results: StageResults,
+        limits: dict[str, Any],
+        scaling: Preconditioner | None,
+        matrix: MatrixOptions,
+    ) -> None:
+        self._landscape, self._point, self._runner = landscape, point, runner
+        self._results, self._scaling = results, scaling
+        self._search = ProblemSearch(landscape, point, results, runner.left_out)
+        self._hessian = HessianAtPoint(point, matrix, runner.left_out)
+        self._curvature = CurvatureAtPoint(landscape, self._hessian, results)
+        self._known = replace(Stationarity(loss=nan, threshold=nan), **limits)
+        self._has_threshold = "threshold" in limits
+        self._advice: Advice | None = None
+        self._is_rescaled = scaling is not None and rescales(scaling, landscape.layout.names)
+
+    def run(self) -> xr.DataTree:
+        landscape, runner, search = self._landscape, self._runner, self._search
+        alone, patience = landscape.variant(held_out=False), runner.budget.seconds / 200
+        cell = landscape.job.remember(
+            "seconds per point", lambda: planning.seconds_per_point(alone, self._point, patience)
+        )
+        try:
+            self._add_first_order(cell)
+            runner.run()
+            if search.is_finite:
+                self._add_curvature(cell)
+                runner.run()
+        except NotFiniteError as error:
+            used = max(step.examples for step in runner.steps.values())
+            subset = landscape.variant(batchnorm="batch", examples=3 * used, held_out=False)
+            search.explain_not_finite(subset, str(error))
+        except GradientMismatchError:  # Of every parameter.
+            reason = "no parameter's gradient is the slope of the loss"
+            runner.left_out.append(LeftOut("the curvature and the surface", reason))
+        search.is_complete &= runner.is_asked("problems")
+        results = self._results.results
+        return inspection_tree(self._point.name, search, self._known, self._advice, results, runner)
+
+    def _add_first_order(self, cell: float) -> None:
+        """`cell` is the time of the loss on one example."""
+        landscape, runner = self._landscape, self._runner
+        least_curvature = planning.least_curvature(planning.PRODUCT_COST * cell)
+        share = 1.0 if least_curvature > runner.budget.left / 2 else 0.5
+        stage = partial(Stage, optional=False, when=lambda: self._search.is_finite)
+        sets, passes = 1 if landscape.held_out is None else 2, 12 if landscape.has_batchnorm else 8
+        loss = stage(
+            "loss",
+            self._evaluate,
+            topic="loss",
+            share=0.12 * share,
+            cost=Cost("point", sets * cell, overhead=2),
+        )
+        problems = stage(
+            "problems",
+            self._find_problems,
+            topic="problems",
+            words="the search for problems",
+            share=0.18 * share,
+            cost=Cost("pass", passes * cell),
+        )
+        # Each of the three parts of the examples is also checked and measured where it starts.
+        gradient = stage(
+            "gradient step",
+            self._try_gradient,
+            topic="convergence",
+            words=_VERDICT,
+            share=0.4 * share,
+            cost=Cost("points", cell, wanted=8, least=3, overhead=13),
+        )
+        runner.add(loss)
+        runner.add(problems, at_most=512)
+        runner.add(gradient, at_most=2048)
+        if gradient not in runner.steps:
+            return
+        part = runner.steps[gradient].examples
+        batch = run_batch_size(part)
+        if landscape.has_batchnorm or not landscape.data.divisible:
+            batch = min(part, landscape.data.blocks[0].sizes[0])
+        step = planning.GRADIENT_COST * cell * batch / part
+        runs = stage(
+            "short runs",
+            self._try_short_runs,
+            topic="convergence",
+            share=0.3 * share,
+            cost=Cost("steps", step, wanted=120, least=6, overhead=part / batch),
+        )
+        runner.add(runs, at_most=part, whole=True)
+
+    def _add_curvature(self, cell: float) -> None:
+        landscape, runner, curvature = self._landscape, self._runner, self._curvature
+        product = planning.PRODUCT_COST * cell
+        if runner.is_asked("convergence", "sharpness", "layers", "density"):
+            training = landscape.variant(batchnorm="batch", held_out=False)
+            timing = partial(planning.seconds_per_product, training, self._hessian, cell)
+            product = landscape.job.remember("seconds per product", timing)
+        is_costly = planning.least_curvature(product) > planning.ALWAYS_SECONDS
+        stage, products = partial(Stage, optional=is_costly), partial(Cost, "products", product)
+        ends = stage(
+            "extreme eigenvalues",
+            self._measure_ends,
+            topic="sharpness",
+            words="the sharpness",
+            share=0.3,
+            cost=products(wanted=60, least=10, overhead=4),
+        )
+        stage = partial(stage, needs=[ends])
+        scaled = []
+        if self._scaling and self._is_rescaled:
+            limit = stage(
+                "optimizer's sharpness",
+                partial(self._measure_limit, self._scaling),
+                topic="sharpness",
+                words=f"the limit for {self._scaling.rule.name}",
+                share=0.1,
+                cost=products(wanted=30, least=6),
+            )
+            scaled.append(limit)
+        runner.add(
+            ends,
+            *scaled,
+            stage(
+                "layers",
+                curvature.measure_layers,
+                topic="layers",
+                words="the curvature by layer",
+                share=0.04,
+                cost=products(wanted=16, least=6),
+            ),
+            stage(
+                "negative curvature",
+                self._try_negative_curvature,
+                topic="convergence",
+                when=self._may_be_saddle,
+                share=0.08,
+                cost=products(wanted=30, least=8, overhead=6),
+            ),
+            stage(
+                "Gauss-Newton step",
+                self._try_gauss_newton,
+                topic="convergence",
+                when=self._is_open,
+                share=0.04,
+                cost=products(wanted=12, least=4, overhead=4),
+            ),
+            stage(
+                "density",
+                curvature.measure_density,
+                topic="density",
+                words="the density",
+                optional=True,
+                share=0.2 if scaled else 0.3,
+                cost=products(wanted=120, least=30),
+            ),
+        )
+        around = Stage(
+            "surface",
+            self._measure_surface,
+            topic="surface",
+            words="the surface",
+            optional=is_costly,
+            share=0.24,
+            cost=Cost("points", cell, wanted=700, least=25, overhead=4),
+        )
+        runner.add(around, at_most=2048)
+
+    def _evaluate(self, allowed: Allowance) -> None:
+        self._loss_examples = allowed.examples
+        subset = self._landscape.variant(examples=allowed.examples)
+        found = self._results.measure("evaluation", lambda: subset.evaluate(self._point))
+        if not isfinite(found["loss"]):  # Nothing else can be measured, so say why.
+            self._find_problems(allowed)
+
+    def _find_problems(self, allowed: Allowance) -> None:
+        self._search.run(self._loss_examples, allowed.examples)
+
+    def _try_gradient(self, allowed: Allowance) -> None:
+        self._recovery = Recovery(self._landscape, self._point, allowed.examples)
+        self._results.results["descent"] = self._recovery.try_gradient(allowed.count)
+
+    def _try_short_runs(self, allowed: Allowance) -> None:
+        self._run_steps = allowed.count
+        self._recovery.try_short_runs(allowed.count)
+        self._note_recovery()
+
+    def _measure_ends(self, allowed: Allowance) -> None:
+        ends = self._curvature.both_ends(allowed, self._known.saddle_ratio)
+        largest, smallest = (float(value) for value in ends["eigenvalue"][[0, -1]])
+        error = float(ends["residual"][-1])
+        self._known = replace(self._known, largest=largest, smallest=smallest, smallest_error=error)
+        rule = self._scaling.rule if self._scaling and not self._is_rescaled else PLAIN_DESCENT
+        self._advice = advice_for(rule, ends)
+
+    def _measure_limit(self, scaling: Preconditioner, allowed: Allowance) -> None:
+        self._advice = advice_for(scaling.rule, self._curvature.preconditioned(allowed, scaling))
+
+    def _may_be_saddle(self) -> bool:
+        known = self._known
+        return known.curves_down and not (known.is_flat or known.recovered_by(convergence.GRADIENT))
+
+    def _try_negative_curvature(self, allowed: Allowance) -> None:
+        self._curvature.release()
+        threshold, steps = self._known.threshold, self._run_steps
+        self._recovery.try_negative_curvature(self._hessian, allowed.count, threshold, steps)
+        self._note_recovery()
+
+    def _is_open(self) -> bool:
+        is_settled = self._known.is_flat or self._known.recovered_by()
+        return self._landscape.task.loss is not None and not is_settled
+
+    def _try_gauss_newton(self, allowed: Allowance) -> None:
+        self._curvature.release()
+        self._recovery.try_gauss_newton(self._hessian, allowed.count)
+        self._note_recovery()
+
+    def _note_recovery(self) -> None:
+        recovery = self._recovery
+        self._known = replace(
+            self._known,
+            loss=recovery.loss,
+            threshold=self._known.threshold if self._has_threshold else recovery.default_threshold,
+            trials=recovery.trials,
+            held_apart=recovery.held_apart,
+            smallest_elsewhere=recovery.curvature_elsewhere,
+        )
+        self._results.results["recovery"] = recovery.result(self._known.threshold)
+
+    def _measure_surface(self, allowed: Allowance) -> None:
+        landscape, point = self._landscape, self._point
+        self._curvature.release()
+        around = landscape.variant(examples=allowed.examples, held_out=False)
+        grid = planning.grid_for(allowed.count)
+        if not any(point[name].any() for name in moving_names(landscape.layout, point)):
+            grid["directions"] = "none"  # Scaled to weights of zero, they would vanish.
+        self._results.measure("surface", lambda: surface(around, point, **grid))

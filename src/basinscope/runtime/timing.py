@@ -1,0 +1,32 @@
+"""The clock by which work is timed and budgets are kept."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from basinscope.runtime.devices import synchronise
+
+clock = time.perf_counter
+
+
+def timed(device: torch.device, run: Callable[[], object]) -> float:
+    """The seconds that `run` takes, with the work that it queues on `device`."""
+    synchronise(device)
+    start = clock()
+    run()
+    synchronise(device)
+    return clock() - start
+
+
+class Budget:
+    """The seconds that a call may take, of which some were `spent` before it began."""
+
+    def __init__(self, seconds: float, device: torch.device, spent: float = 0) -> None:
+        self.seconds, self._device = seconds, device
+        self._end = clock() + seconds - spent
+
+    @property
+    def left(self) -> float:
+        synchronise(self._device)
+        return max(self._end - clock(), 0)
