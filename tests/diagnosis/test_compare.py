@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
-from basinscope.diagnosis import comparison
+from basinscope.diagnosis import planning
 from basinscope.training.loop import initialise, train
 from tests.cases import CASES
 
@@ -137,11 +137,11 @@ def quickly(objective, *checkpoints):
 
 
 @pytest.fixture
-def no_plane(monkeypatch):
-    monkeypatch.setattr(comparison, "_plane", lambda *_: None)
+def small_plane(monkeypatch):
+    monkeypatch.setattr(planning, "grid_for", lambda _: {"points": 3})
 
 
-def test_a_rescaled_copy_is_not_called_sharper(digits, no_plane):
+def test_a_rescaled_copy_is_not_called_sharper(digits, small_plane):
     objective, trained, *_ = digits
     factors = {"1.weight": 8, "1.bias": 8, "3.weight": 1 / 8, "3.bias": 1}
     tree = quickly(objective, trained, {name: trained[name] * factors[name] for name in trained})
@@ -152,7 +152,7 @@ def test_a_rescaled_copy_is_not_called_sharper(digits, no_plane):
     assert "checkpoint 2 is only a matter of scale" in finding(tree, "Sharpness")
 
 
-def test_a_paired_difference_decides_where_the_intervals_overlap(no_plane):
+def test_a_paired_difference_decides_where_the_intervals_overlap(small_plane):
     """The curvature of a·b·x in b is a²x², so a tenth more of a is a fifth more on each example."""
     model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
     model[0].requires_grad_(False)
@@ -178,7 +178,7 @@ def test_a_search_that_the_budget_cut_short_claims_nothing(digits):
     assert "no path" not in tree.attrs["summary"]
 
 
-def test_among_several_the_odd_one_is_named(digits, no_plane):
+def test_among_several_the_odd_one_is_named(digits, small_plane):
     objective, trained, later, reordered = digits
     tree = quickly(objective, trained, reordered, later)
     assert len(lines(tree)) <= 5

@@ -63,13 +63,13 @@ def test_an_unfinished_job_resumes_and_repeats_no_point(name, tmp_path, points):
     assert_numbers(bs.load(out), EXPECTED[name]["numbers"], rtol=1e-5)
 
 
-def test_an_unfinished_inspection_keeps_what_it_had_measured(tmp_path):
-    """Its verdict now rests on further steps, so it measures more than was left."""
+def test_an_unfinished_inspection_ends_with_the_same_numbers(tmp_path):
+    """It redoes its stages, and its verdict rests on further steps."""
     out = copied("inspect", tmp_path) / "result.nc"
     result = programs.inspect(out)
     kept = ("/evaluation loss", "/eigenvalues eigenvalue", "/surface loss")
     assert result.attrs["complete"] == 1
-    assert_numbers(result, {name: EXPECTED["inspect"]["numbers"][name] for name in kept}, rtol=1e-5)
+    assert_numbers(result, {name: EXPECTED["inspect"]["numbers"][name] for name in kept}, rtol=1e-4)
 
 
 def test_a_monitors_folder_is_continued(tmp_path):
