@@ -1,6 +1,5 @@
 """Dense matrices whose two largest eigenvalues lie within 10%, and operators made of them."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -116,18 +115,13 @@ class DenseCurvature(Curvature):
     batches, graph_bytes, gradient = 8, 0, None
 
     def __init__(self, case: Crowded, seed: int, *, costly: bool, vectors: int) -> None:
-        self._matrix, self._subset = case.matrix.float(), case.subset
+        self._matrix = case.matrix.float()
         self.size, self.dtype, self.device = len(case.matrix), torch.float32, torch.device("cpu")
         self.objective, self.gradient = SimpleNamespace(seed=seed), case.gradient.float()
         self.graph_bytes, self._vectors, self._advance = 2**40 if costly else 0, vectors, None
 
     def apply(self, rows: Tensor, /) -> Tensor:
         return rows @ self._matrix
-
-    def on_every(self, stride: int) -> "DenseCurvature":
-        other = copy.copy(self)
-        other._matrix = self._subset.float()
-        return other
 
     def workspace(self, least: int = 0) -> int:
         return max(least, self._vectors) * self.size * self.dtype.itemsize

@@ -141,13 +141,13 @@ def test_an_unsettled_search_gives_no_interval():
 
 
 def test_it_costs_one_product_for_an_eigenvalue_and_none_for_a_trace(monkeypatch):
-    rows, multiply = [], ProductPasses._multiply
+    rows, multiply = [], ProductPasses._add_products
 
     def counted(self, term, size, directions, totals):
         rows.append(len(next(iter(directions.values()))))
         multiply(self, term, size, directions, totals)
 
-    monkeypatch.setattr(ProductPasses, "_multiply", counted)
+    monkeypatch.setattr(ProductPasses, "_add_products", counted)
     objective = network(batch_size=32)
     assert int(bs.eigenvalues(objective).products) + 1 == sum(rows) / 8
     rows.clear()

@@ -1,6 +1,5 @@
 """The Hessian and the Gauss-Newton matrix as linear operators."""
 
-import copy
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,9 +16,11 @@ from torch import Tensor
 
 from basinscope.curvature.distributed import share_among_ranks
 from basinscope.curvature.groups import GroupSummaries
+from basinscope.curvature.memory import MemoryBudget
 from basinscope.curvature.parameter_names import Selection, select
 from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
-from basinscope.curvature.product_passes import MemoryBudget, ProductPasses
+from basinscope.curvature.product_passes import ProductPasses
+from basinscope.curvature.products import Block, Description, Products, Scaled, Subset
 from basinscope.curvature.second_order.differentiable import twice_differentiable
 from basinscope.curvature.stability import UpdateRule
 from basinscope.errors import BasinscopeError
@@ -29,7 +30,7 @@ from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import one_of, positive_number, whole_number
 from basinscope.runtime.progress import task
 from basinscope.runtime.switches import full_precision
-from basinscope.weights.points import ParameterLayout, Point, Weights, weights_name
+from basinscope.weights.points import NamedWeights, ParameterLayout, Point, Weights, weights_name
 
 Scaling = OptimizerState | Literal["weights"]
 Matrix = Literal["hessian", "gauss-newton"]
@@ -137,24 +138,21 @@ def hessian(
         available=share.available(),
         device=landscape.device,
     )
-    passes = ProductPasses(
-        landscape,
-        landscape.differentiable(
-            point, dtype, (names, partial(twice_differentiable, device=landscape.device))
-        ),
-        names,
-        share,
-        gauss_newton=matrix == "gauss-newton",
-        by_differences=method == "finite-difference",
-        memory=budget.graphs,
-        batch_size=None if batch_size is None else whole_number("batch_size", batch_size),
-    )
-    if passes.model_loss.is_plain and dtype == landscape.layout.dtype:  # One copy will do.
-        point = point | {name: weight.detach() for name, weight in passes.parameters.items()}
     chosen = None if parameters is None else names
     options: dict[str, Any] = {"matrix": matrix, "parameters": chosen, "method": method}
-    options |= {"ranks": share.world_size} if share.ranks else {}
-    operator = Curvature(passes, point, weights_name(weights, "model"), budget, options)
+    if share.ranks:
+        options["ranks"] = share.world_size
+    context = partial(twice_differentiable, device=landscape.device)
+    passes = ProductPasses(
+        landscape,
+        landscape.differentiable(point, dtype, (names, context)),
+        NamedWeights(point, weights_name(weights, "model")),
+        Description(tuple(names), options | {"preconditioner": None}),
+        share=share,
+        budget=budget,
+        batch_size=None if batch_size is None else whole_number("batch_size", batch_size),
+    )
+    operator = Curvature(passes, passes)
     if by_weights:
         return operator.scaled_by_weights()
     return operator.preconditioned(scaling) if scaling else operator
@@ -170,10 +168,6 @@ def _precision(landscape: Landscape, dtype: torch.dtype | None, method: Method) 
     if dtype == torch.float64 and not has_double:
         raise BasinscopeError("This device has no float64. Build the objective with device='cpu'.")
     return dtype
-
-
-def _size(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
 class Curvature:
@@ -199,35 +193,20 @@ class Curvature:
     True
     """
 
-    def __init__(
-        self,
-        passes: ProductPasses,
-        point: Point,
-        label: str,
-        budget: MemoryBudget,
-        options: dict[str, Any],
-    ) -> None:
-        self._passes, self._label, self._budget, self._options = passes, label, budget, options
-        self.objective, self.point = passes.landscape, point
-        self.device = passes.landscape.device
-        self.dtype = passes.dtype
-        self.rule: UpdateRule | None = None
-        self._roots: dict[str, Tensor] | None = None
-        self._by_weights = False
-        self._stride = 1
-        self._advance: Callable[[int], None] = lambda count: None
-        self._span(list(passes.parameters))
-
-    def _span(self, names: Sequence[str]) -> None:
-        self.names = tuple(names)
-        self.layout = ParameterLayout(
-            self.names, tuple(self.point[n].shape for n in names), self.dtype
-        )
+    def __init__(self, passes: ProductPasses, products: Products) -> None:
+        """`passes` holds the model and its graphs, which all matrices made from this one share."""
+        self._passes, self._products = passes, products
+        self.objective, self.dtype = passes.landscape, passes.dtype
+        self.device, self.names = passes.landscape.device, products.description.names
+        shapes = tuple(passes.parameters[name].shape for name in self.names)
+        self.layout = ParameterLayout(self.names, shapes, self.dtype)
         self.size = self.layout.size
         self.shape = (self.size, self.size)
+        self._advance: Callable[[int], None] = lambda count: None
 
     def __repr__(self) -> str:
-        return f"<{self._options['matrix']} of {self.size:,} parameters, {self.dtype}>"
+        matrix = self._products.description.options["matrix"]
+        return f"<{matrix} of {self.size:,} parameters, {self.dtype}>"
 
     def __matmul__(self, vectors: Any) -> Any:
         """Compute Hessian-vector products.
@@ -307,13 +286,7 @@ class Curvature:
 
     def require_room_for_dense(self) -> None:
         """Raise an error if the dense matrix would not fit in the memory allowed."""
-        needed = 2 * self.size**2 * self.dtype.itemsize  # The solver works on a copy.
-        if needed > self._budget.dense:
-            raise BasinscopeError(
-                f"The dense matrix of {self.size:,} parameters needs {_size(needed)} of "
-                f"memory, and the limit is {_size(self._budget.dense)}. Use density(), "
-                "which estimates the spectrum at any size; or choose parameters=, or raise memory=."
-            )
+        self._passes.budget.require_room_for_dense(self.size, self.dtype)
 
     @property
     def loss(self) -> float:
@@ -344,19 +317,17 @@ class Curvature:
 
     def _stored(self, rows: Tensor, compute: Callable[[], Tensor], *what: str) -> Tensor:
         """What a job has kept of these products, or else `compute()`."""
-        scaling = "weights" if self._by_weights else self.rule is None
-        matrix = [self.objective.data.fingerprint, self.names, self._stride, scaling]
+        matrix = [self.objective.data.fingerprint, *self._products.description.key]
         products = self.objective.job.products([*matrix, rows, *what], compute)
         self._advance(len(rows))
         return products.to(self.device)
 
     def _multiply(self, rows: Tensor) -> Tensor:
         with torch.inference_mode(False):
-            products = blank_rows(self, len(rows)).zero_()
+            products = blank_rows(self, len(rows))
             if len(rows):
-                totals = self._parts(products)
-                self._passes.add_products(self._directions(rows), totals, self._stride)
-            return self._scale(products)
+                self._products.multiply(self._parts(rows), self._parts(products))
+            return products
 
     def why_no_groups(self) -> str:
         """Why the examples cannot show a sampling error; empty if they can."""
@@ -375,14 +346,14 @@ class Curvature:
 
         def compute() -> Tensor:
             part, totals = blank_rows(self, len(rows)), blank_rows(self, len(rows) * products)
-            found = self._passes.summaries_by_group(
-                self._directions(rows),
+            found = self._products.multiply_by_group(
+                self._parts(rows),
                 self._parts(part),
                 self._parts(totals) if products else {},
-                lambda: summarise(self._scale(part)).tolist(),
+                lambda: summarise(part).tolist(),
             )
             table = totals.new_tensor(found).transpose(0, 1).flatten(1)
-            return torch.cat([self._scale(totals), table], dim=1) if products else table
+            return torch.cat([totals, table], dim=1) if products else table
 
         with torch.inference_mode(False):
             both = self._stored(rows, compute, "by group")
@@ -392,16 +363,6 @@ class Curvature:
         return GroupSummaries(
             table[: len(weights)], table[len(weights) :], weights, both[:, :width]
         )
-
-    def _directions(self, rows: Tensor) -> dict[str, Tensor]:
-        return self._parts(rows if self._roots is None else self._scale(rows.clone()))
-
-    def _scale(self, rows: Tensor) -> Tensor:
-        """Multiply in place by the preconditioner's root, if there is one."""
-        if self._roots is not None:
-            for name, part in self._parts(rows).items():
-                part.mul_(self._roots[name])
-        return rows
 
     def _parts(self, rows: Tensor) -> dict[str, Tensor]:
         places = zip(self.names, self.spans(self.names), self.layout.shapes, strict=True)
@@ -416,10 +377,7 @@ class Curvature:
 
     def block(self, names: Sequence[str]) -> "Curvature":
         """A diagonal block, on the same kept graphs."""
-        other = copy.copy(self)
-        other._span(names)
-        other._options = {**self._options, "parameters": list(names)}
-        return other
+        return Curvature(self._passes, Block(self._products, names))
 
     @property
     def batches(self) -> int:
@@ -434,12 +392,10 @@ class Curvature:
     def on_every(self, stride: int) -> "Curvature":
         """The part that every so many batches contribute, on the same kept graphs."""
         self._passes.first_order()
-        other = copy.copy(self)
-        other._stride = stride
-        return other
+        return Curvature(self._passes, Subset(self._products, stride))
 
     def preconditioned(self, source: Preconditioner | OptimizerState) -> "Curvature":
-        """√D·H·√D, on the same kept graphs. Its `rule` holds the optimizer's stability limit."""
+        """√D·H·√D, on the same kept graphs. Its results hold the optimizer's stability limit."""
         if not isinstance(source, Preconditioner):
             source = Preconditioner(source, self.objective.model)
         if not source.is_known:
@@ -447,29 +403,27 @@ class Curvature:
                 f"The optimizer {source.rule.name} is not one whose steps we can model. "
                 "preconditioner takes Adam, AdamW, RMSprop or SGD."
             )
-        other, roots = copy.copy(self), source.roots()
-        other.rule, other._by_weights = source.rule, False
-        other._roots = {
-            name: torch.as_tensor(roots.get(name, 0.0), dtype=self.dtype, device=self.device)
+        known = source.roots()
+        roots = {
+            name: torch.as_tensor(known.get(name, 0.0), dtype=self.dtype, device=self.device)
             for name in self.names
         }
-        return other
+        return Curvature(self._passes, Scaled(self._products, roots.__getitem__, source.rule))
 
     def scaled_by_weights(self) -> "Curvature":
         """|w|·H·|w|, on the same kept graphs."""
-        other = copy.copy(self)
-        other.rule, other._by_weights, other._roots = None, True, self._magnitudes()
-        return other
+        weights = self._passes.parameters
+        scaled = Scaled(self._products, lambda name: weights[name].detach().abs(), "weights")
+        return Curvature(self._passes, scaled)
 
-    def _magnitudes(self) -> dict[str, Tensor]:
-        return {name: self._passes.parameters[name].detach().abs() for name in self.names}
+    @property
+    def point(self) -> Point:
+        """The weights at which the matrix is taken."""
+        return self._passes.point
 
     def move_to(self, point: Point) -> None:
-        """Reuse the private copy at other weights. Blocks made earlier are no longer valid."""
+        """Reuse the private copy at other weights. Matrices made from this one move with it."""
         self._passes.move_to(point)
-        self.point = point
-        if self._by_weights:
-            self._roots = self._magnitudes()
 
     def release(self) -> None:
         """Free the kept graphs. The next product builds them again."""
@@ -490,7 +444,7 @@ class Curvature:
 
     def workspace(self, least: int = 0) -> int:
         """The bytes that an algorithm may use for its vectors, given the `least` it needs."""
-        return self._budget.for_vectors(least * self.size * self.dtype.itemsize)
+        return self._passes.budget.for_vectors(least * self.size * self.dtype.itemsize)
 
     @contextmanager
     def working_on(self, description: str, total: int | None = None) -> Iterator[None]:
@@ -504,12 +458,7 @@ class Curvature:
 
     def labelled(self, result: xr.Dataset, kind: str, options: Mapping[str, Any]) -> xr.Dataset:
         """`result` with the provenance of this matrix."""
-        rule, about = self.rule, {**options, **self._options}
-        about["preconditioner"] = "weights" if self._by_weights else None
-        if rule is not None:
-            about |= {"preconditioner": rule.name, "learning_rate": rule.learning_rate}
-            if kind != "layers":
-                result = result.assign(
-                    stability_limit=rule.limit, stability_threshold=rule.threshold
-                )
-        return labelled(result, kind, self.objective, {self._label: self.point}, about)
+        description, weights = self._products.description, {self._passes.label: self.point}
+        if isinstance(rule := description.scaling, UpdateRule) and kind != "layers":
+            result = result.assign(stability_limit=rule.limit, stability_threshold=rule.threshold)
+        return labelled(result, kind, self.objective, weights, {**options, **description.options})

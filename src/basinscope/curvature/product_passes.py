@@ -2,9 +2,8 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,6 +16,8 @@ from basinscope.batches.objects import all_tensors
 from basinscope.curvature.distributed import RankShare
 from basinscope.curvature.folding import OWN_NODES, FoldedLoss
 from basinscope.curvature.groups import Groups
+from basinscope.curvature.memory import MemoryBudget
+from basinscope.curvature.products import Description
 from basinscope.curvature.second_order.custom_functions import check_custom_functions, custom_nodes
 from basinscope.curvature.second_order.differentiable import twice_differentiable, widened
 from basinscope.curvature.terms import DifferentiatedTerm, Parts, Summand, build_term, choose_step
@@ -28,71 +29,44 @@ from basinscope.runtime.devices import halving_on_out_of_memory
 from basinscope.runtime.logs import attempt, gave_up
 from basinscope.runtime.switches import quiet_vmap
 from basinscope.runtime.torch_internals import is_zero_tensor
-from basinscope.weights.points import Point
+from basinscope.weights.points import NamedWeights, Point
 
 # A CPU gains nothing from larger graphs: for ResNet-20, 64 images with batch norm folded.
 _CPU_GRAPH_BYTES = 192 * 2**20
 _VECTORISED_BYTES = 32 * 2**20
-_CPU_DEFAULT = 4 * 2**30
-_DENSE_DEFAULT = 4 * 2**30
-# Lanczos restarts well within the first number of vectors; no algorithm gains beyond the second.
-_FEW_VECTORS, _MANY_VECTORS = 8, 4096
 _NO_ROOM = "Give the objective a smaller batch_size, or choose fewer parameters=."
 
 
-@dataclass(frozen=True)
-class MemoryBudget:
-    """Bytes beyond the copies of the model and the graph of the one batch in hand."""
-
-    vectors: int
-    graphs: int
-    dense: int
-    # How far the vectors may exceed their share, when an algorithm cannot do with less.
-    ceiling: int
-
-    @classmethod
-    def of(
-        cls, memory: int | None, *, vector: int, available: int, device: torch.device
-    ) -> "MemoryBudget":
-        """Unless `memory` is given: 4 GiB or eight vectors on a CPU, and half of what is free."""
-        ceiling = available // 2 if memory is None else memory
-        total = ceiling
-        if memory is None and device.type == "cpu":
-            total = min(total, max(_CPU_DEFAULT, _FEW_VECTORS * vector))
-        vectors = min(total, max(_FEW_VECTORS * vector, min(total // 8, _MANY_VECTORS * vector)))
-        dense = min(ceiling, _DENSE_DEFAULT) if memory is None else memory
-        return cls(vectors, total - vectors, dense, ceiling)
-
-    def for_vectors(self, least: int) -> int:
-        return max(self.vectors, min(least, self.ceiling))
-
-
 class ProductPasses:
-    """Computes Hessian-vector products at one point, with respect to the parameters `names`."""
+    """The `Products` of the loss at `point`, by autograd or by central differences."""
 
     def __init__(
         self,
         landscape: Landscape,
         model_loss: DifferentiableLoss,
-        names: Sequence[str],
-        share: RankShare,
+        point: NamedWeights,
+        description: Description,
         *,
-        gauss_newton: bool,
-        by_differences: bool,
-        memory: int,
+        share: RankShare,
+        budget: MemoryBudget,
         batch_size: int | None,
     ) -> None:
-        self.landscape, self.model_loss, self.memory = landscape, model_loss, memory
-        self.parameters = {name: model_loss.parameters[name] for name in names}
-        self.dtype = self.parameters[names[0]].dtype
-        self.gauss_newton, self.by_differences = gauss_newton, by_differences
+        self.landscape, self.model_loss, self.description = landscape, model_loss, description
+        self.budget, self.memory = budget, budget.graphs
+        self.parameters = {name: model_loss.parameters[name] for name in description.names}
+        self.dtype = self.parameters[description.names[0]].dtype
+        self.label, self.point = point.name, dict(point)
+        if model_loss.is_plain and self.dtype == landscape.layout.dtype:  # One copy will do.
+            self.point |= {name: weight.detach() for name, weight in self.parameters.items()}
+        self.gauss_newton = description.options["matrix"] == "gauss-newton"
+        self.by_differences = description.options["method"] == "finite-difference"
         self.share, self._batch_size = share, batch_size
         self._summands: list[Summand] = []
         self._groups: Groups | None = None
         self._folded: FoldedLoss | None = None
         self._step: float | None = None
         self._checked = set(OWN_NODES)
-        self._can_vectorise: bool | None = False if by_differences else None
+        self._can_vectorise: bool | None = False if self.by_differences else None
         for layer in model_loss.module.modules():
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                 layer.sparse = False
@@ -107,6 +81,7 @@ class ProductPasses:
     def move_to(self, point: Point) -> None:
         self.release()
         self.model_loss.load(point)
+        self.point = point
 
     @property
     def kept_bytes(self) -> int:
@@ -121,15 +96,12 @@ class ProductPasses:
     def first_order(self) -> tuple[float, Parts]:
         """The loss and its gradient, which the first pass at a point gives on the way."""
         if self._first_order is None:
-            self.add_products({}, {})
+            self.multiply({}, {})
         assert self._first_order is not None
         return self._first_order
 
-    def add_products(self, directions: Parts, totals: Parts, stride: int = 1) -> None:
-        """Fill `totals` with the products with `directions`; both are stacks.
-
-        After the first pass, `stride` may leave out all but every so many terms.
-        """
+    def multiply(self, directions: Parts, totals: Parts, stride: int = 1) -> None:
+        """The first pass at a point takes every term, whatever the `stride`."""
         self.share.require_same(directions)
         first = self._first_order is None
 
@@ -161,13 +133,9 @@ class ProductPasses:
             self._groups = Groups(batch_weights, batches, self.landscape.seed)
         return self._groups
 
-    def summaries_by_group(
+    def multiply_by_group(
         self, directions: Parts, part: Parts, totals: Parts, summarise: Callable[[], Any]
     ) -> list[Any]:
-        """`summarise()` with the products of each group in `part`, and last those of any penalty.
-
-        They are added up in `totals`, unless that is empty.
-        """
         self.share.require_same(directions)
         found: dict[int, Any] = {}
 
@@ -180,7 +148,7 @@ class ProductPasses:
                         term = self._kept.get(kept) if kept is not None else None
                         term = term or build_term(summand, self.parameters, self._step)
                         _zero(part)
-                        self._multiply(term, size, directions, part)
+                        self._add_products(term, size, directions, part)
                         del term
                         _add(totals, part if totals else {})
                         found[index] = summarise()
@@ -244,7 +212,7 @@ class ProductPasses:
                     loss += float(term.value.detach())
                     _add(gradient, term.gradient)
                 if directions:
-                    self._multiply(term, self._sizes[index], directions, totals)
+                    self._add_products(term, self._sizes[index], directions, totals)
                 del term  # Or two graphs would be alive at once.
         if first:
             self._first_order = loss, gradient
@@ -329,7 +297,7 @@ class ProductPasses:
         tensors = (*self.model_loss.module.parameters(), *data)
         return {t.untyped_storage().data_ptr() for t in tensors if t.layout == torch.strided}
 
-    def _multiply(
+    def _add_products(
         self, term: DifferentiatedTerm, size: int, directions: Parts, totals: Parts
     ) -> None:
         rows = len(next(iter(directions.values())))
