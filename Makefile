@@ -5,20 +5,27 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Nothing is compiled at installation, so each of the tests' processes would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
-# `make test COVERAGE=` runs the tests a little faster, without coverage.
-COVERAGE ?= --cov
+# A worker takes the tests in their order, which shares fixtures, and then helps the other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test pytest lint docs figures browser bench bench-learning-rates bench-merging calibration lowest
+.PHONY: demo test test-slow coverage pytest lint docs figures browser bench bench-learning-rates bench-merging calibration lowest
 
 demo: $(VENV)/installed
 	$(BIN)/basinscope demo
 
-# Side by side, since the installations and several tests spend most of their time waiting.
 test:
-	$(MAKE) --no-print-directory --jobs 3 pytest lint docs
+	$(MAKE) --no-print-directory --jobs 2 pytest lint docs
 
-pytest: $(VENV)/installed-dev browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadfile $(COVERAGE)
+# ARGS goes to pytest: make test ARGS="--shuffle 1"
+pytest: $(VENV)/installed-dev
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Ray, the browser and the studies.
+test-slow: $(VENV)/installed-dev browser
+	$(PYTEST) -m slow $(ARGS)
+
+coverage: $(VENV)/installed-dev browser
+	$(PYTEST) --cov $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

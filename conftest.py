@@ -1,10 +1,16 @@
-"""No test, fixture or example depends on which others ran before it."""
+"""No test, fixture or example depends on those before it, or on how busy the machine is."""
 
+import gc
+import itertools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+
+from basinscope.objective import autotuning
+from basinscope.slices.evaluation import strategies
 
 
 def seed_everything():
@@ -16,6 +22,27 @@ def seed_everything():
 @pytest.fixture(autouse=True)
 def seeded_generators():
     seed_everything()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def steady_stopwatch():
+    """Whatever is timed to choose a batch size or a fast path takes a millisecond."""
+    clock = SimpleNamespace(perf_counter=itertools.count(step=1e-3).__next__)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (autotuning, strategies):
+            patch.setattr(module, "time", clock)
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries make a million lasting objects, which the collector would visit again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collectstart():

@@ -168,9 +168,8 @@ def test_only_the_batch_norms_that_were_live_are_estimated_again(resting, frozen
     a, b = tuned(model, resting)
     objective = objective_of(model)
     losses = [cross_entropy(re_estimated(s, resting)(X), Y).item() for s in (a, mean(a, b), b)]
-    line = bs.compare(objective, a, b, align=False, curve=False, budget=0.1, examples=len(X))[
-        "line"
-    ].loss
+    tree = bs.compare(objective, a, b, align=False, curve=False, budget=1e-6, examples=len(X))
+    line = tree["line"].loss
     assert line.sel(alpha=[0, 0.5, 1]).values == pytest.approx(losses, 1e-4)
     curve = bs.train_curve(objective, a, b, steps=2)
     for path in (curve.measure(points=2), bs.repaired_line(objective, a, b, points=2)):

@@ -75,9 +75,9 @@ def test_help_does_not_import_torch():
     "command", [f"inspect {SPEC} epoch1.pt", f"compare {SPEC} epoch1.pt epoch2.pt"]
 )
 def test_a_diagnosis_writes_its_folder(command, tmp_path):
-    result = run(f"{command} --out out --budget 2m --json")
+    result = run(f"{command} --out out --budget 2h --json")
     summary = json.loads(result.stdout)
-    assert "Plan for a budget of 120 s" in result.stderr
+    assert "Plan for a budget of 7200 s" in result.stderr
     assert "chatter" in result.stderr
     assert summary == json.loads((tmp_path / "out/summary.json").read_text())
     assert summary["findings"][0]["headline"] in (tmp_path / "out/report.html").read_text()
@@ -129,7 +129,9 @@ def test_curvature_commands(case):
     scaled = summary_of(f"eigenvalues {SPEC} epoch1.pt --preconditioner weights")
     expected = bs.spectrum(case.objective(), "epoch1.pt", preconditioner="weights").eigenvalue
     assert scaled["eigenvalue"] == pytest.approx(expected.values[:1], rel=1e-3)
-    assert scaled["population_low"] < scaled["population"] < scaled["population_high"]
+    called = bs.eigenvalues(case.objective(), "epoch1.pt", preconditioner="weights")
+    for name in ("population", "population_low", "population_high"):
+        assert scaled[name] == pytest.approx(called[name].values, rel=1e-3)
     assert summary_of(f"density {SPEC} epoch1.pt --probes 2")["max_eigenvalue"] == near(
         exact[0], 1e-3
     )

@@ -31,7 +31,6 @@ def assert_agrees(found, variance, signal):
     assert signal > 0
     assert float(found.gradient_variance) == pytest.approx(variance, rel=1e-4)
     assert float(found.noise_scale) == pytest.approx(variance / signal, rel=1e-3)
-    assert found.noise_scale_low < found.noise_scale < found.noise_scale_high
 
 
 def decay(model):

@@ -106,8 +106,6 @@ def test_hard_spectra_lie_within_the_bounds(name, dtype):
     index, condition = seen.index(1e-6), seen.condition(1e-6)
     assert index.low <= exact_index(matrix.spectrum) <= index.high
     assert condition.low * (1 - 1e-5) <= exact_condition(matrix.spectrum) <= condition.high
-    assert index.low <= index.value <= index.high
-    assert condition.low <= condition.value <= condition.high
     width = seen.resolution()
     grid = np.linspace(matrix.spectrum[-1], matrix.spectrum[0], 50)
     density, se, *_ = seen.density(grid, width)
@@ -121,6 +119,8 @@ def test_bounds_are_tight_when_the_spectrum_keeps_away_from_zero():
     index, condition = seen.index(1e-6), seen.condition(1e-6)
     assert 0.22 < index.low <= 0.25 <= index.high < 0.28
     assert condition.low <= exact_condition(matrix.spectrum) <= condition.high < 1.2 * condition.low
+    assert index.value == pytest.approx(0.25, abs=0.01)
+    assert condition.value == pytest.approx(exact_condition(matrix.spectrum), rel=0.05)
 
 
 def test_exact_condition_picks_an_eigenvalue_and_knows_zero():

@@ -141,7 +141,7 @@ def test_one_graph_is_never_cut(model, mix):
 
     graph = INPUTS, torch.rand(22, 22) / 10, LABELS
     objective = bs.Objective(model, F.cross_entropy, [graph], forward=forward)
-    found = bs.inspect(objective, budget=5, examples=8)
+    found = bs.inspect(objective, stages=["loss"], budget=1e5, examples=8)
     expected = F.cross_entropy(*forward(model, graph)).item()
     assert float(found["evaluation"].loss) == pytest.approx(expected, rel=1e-5)
 

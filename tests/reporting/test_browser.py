@@ -14,6 +14,8 @@ from playwright.sync_api import Page, sync_playwright
 from basinscope.reporting.page import report
 from tests.reporting.examples import bowl, hill
 
+pytestmark = pytest.mark.slow
+
 TAG = "<script>"
 LINK = '<a href="#x">a</a>'
 BREAKOUT = "</script><img src=x onerror='window.ran=1'>" + "long" * 40

@@ -119,11 +119,13 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_slice_of_one_process_although_a_worker_is_killed(folder):
     assert len(list(folder.glob("node-*"))) == 2 and (folder / "killed").exists()
     xr.testing.assert_equal(bs.load(folder / "spread.nc"), bs.load(folder / "alone.nc"))
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_study_of_one_process(folder):
     alone, spread = (bs.load(folder / name / "long-ends.nc") for name in ("alone", "spread"))
     xr.testing.assert_equal(spread, alone)
@@ -152,6 +154,7 @@ def locally():
     assert os.environ["HOME"] == str(Path.cwd())
 
 
+@pytest.mark.slow
 def test_a_local_cluster_listens_on_loopback_only_and_ends_with_the_call(tmp_path):
     in_own_process(locally, tmp_path)
     hosts = json.loads((tmp_path / "listening").read_text())

@@ -11,7 +11,7 @@ from torch import nn
 import basinscope as bs
 from basinscope.slices.samples import barrier
 from tests.cases import CASES
-from tests.oracles import mixed, near, plain_model
+from tests.oracles import mixed, near, plain_loss, plain_model
 
 
 def on_one_weight(function):
@@ -69,8 +69,11 @@ def test_swapping_the_ends_mirrors_the_line(first, second, points):
     objective, ends = case.objective(), [case.moved(first, 2), case.moved(second, 2)]
     there, back = (bs.line(objective, *pair, points=points) for pair in (ends, ends[::-1]))
     np.testing.assert_allclose(there.loss, back.loss[::-1], rtol=1e-4)
-    assert 0 <= there.barrier_low <= there.barrier <= there.barrier_high
-    assert float(there.barrier) == pytest.approx(float(back.barrier), abs=1e-4)
+    losses = np.array([plain_loss(case, mixed(ends, [1 - a, a])) for a in there.alpha.values])
+    height = (losses - np.linspace(losses[0], losses[-1], points)).max()
+    assert [there.barrier, back.barrier] == pytest.approx([height, height], abs=1e-4)
+    for end in ("barrier_low", "barrier_high"):  # Their factor comes from a simulation.
+        assert float(there[end]) == pytest.approx(float(back[end]), rel=0.05, abs=0.02 * losses[0])
 
 
 def test_a_point_that_diverges_stays_missing():

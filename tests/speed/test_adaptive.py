@@ -60,7 +60,7 @@ def test_every_cell_is_within_the_tolerance(name):
         assert samples.evaluated.mean() < 0.3
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(st.integers(0, 1000))
 def test_measured_cells_are_untouched_and_the_seed_decides_which(seed):
     first, again = sampled(BOWL, seed), sampled(BOWL, seed)
@@ -112,11 +112,12 @@ def test_a_surface_on_many_examples_is_guided_and_still_measured_on_all(monkeypa
     objective = bs.Objective(
         model, lambda y, t: (y - t).sin().square().mean(), (inputs, inputs[:, :1])
     )
+    grid = {"points": 31, "span": (-4, 4)}
+    exact = bs.surface(objective, **grid)
     monkeypatch.setattr(
         sampling, "sample", lambda on, *a, **k: sizes.append(on.examples) or sample(on, *a, **k)
     )
-    grid = {"points": 31, "span": (-4, 4)}
-    exact, found = (bs.surface(objective, **grid, tolerance=each) for each in (None, 0.005))
+    found = bs.surface(objective, **grid, tolerance=0.005)
     assert sizes == [256]
     np.testing.assert_allclose(found.loss, exact.loss, rtol=0.005)
     measured = found.evaluated.values

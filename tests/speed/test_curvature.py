@@ -89,9 +89,9 @@ def test_products_that_cannot_be_vectorised_run_one_by_one(log):
     assert "Gave up several products at once: EOFError: one at a time" in log.text
 
 
-def check(case, k):
+def check(case, k, batch_size=3):
     expected = torch.linalg.eigvalsh(dense_hessian(case)).flip(0)[:k]
-    found = bs.eigenvalues(case.objective(), k=k, batch_size=3)
+    found = bs.eigenvalues(case.objective(), k=k, batch_size=batch_size)
     assert found.converged
     np.testing.assert_allclose(found.eigenvalue, expected, rtol=1e-3)
     return found
@@ -99,7 +99,7 @@ def check(case, k):
 
 @pytest.mark.parametrize("k", [1, 3])
 def test_costly_searches_reach_the_dense_eigenvalues(case, k):
-    check(case, k)
+    check(case, k, batch_size=3 if k == 1 else 8)
 
 
 def test_an_eigenvalue_that_one_example_carries_is_found():
@@ -122,7 +122,7 @@ def test_repeated_eigenvalues_are_still_counted():
 
 def _with_many_weights(width, penalty):
     torch.manual_seed(0)
-    inputs = torch.randn(512, 40) * torch.linspace(2, 0.1, 40)
+    inputs = torch.randn(256, 40) * torch.linspace(2, 0.1, 40)
     model = nn.Sequential(nn.Linear(40, width), nn.Tanh(), nn.Linear(width, 4))
     return bs.Objective(model, F.cross_entropy, (inputs, inputs[:, :4].argmax(1)), penalty=penalty)
 

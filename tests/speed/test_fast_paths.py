@@ -167,7 +167,7 @@ REASONS = {
 def odd_objective(trick):
     torch.manual_seed(0)
     inputs = torch.randn(24, 5)
-    inputs[8:16, 0] = 100  # Neither the batch that is traced nor the one that is checked.
+    inputs[12, 0] = 100  # In neither the batch that is traced nor the one that is checked.
     return bs.Objective(Odd(trick), F.cross_entropy, (inputs, torch.arange(24) % 3), batch_size=8)
 
 

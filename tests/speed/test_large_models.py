@@ -34,7 +34,7 @@ def test_a_large_frozen_base_is_shared_with_the_model_and_never_written(monkeypa
     shared = [n for n, p in model.named_parameters() if p.data_ptr() == point[n].data_ptr()]
     assert shared == ["0.weight", "0.bias"]
     other = {name: tensor + torch.randn_like(tensor) for name, tensor in model.state_dict().items()}
-    bs.inspect(objective, budget=1)
-    bs.compare(objective, None, other, budget=1)
-    bs.best_merge(objective, None, other, budget=1)
+    bs.inspect(objective, budget=1e5)
+    bs.compare(objective, None, other, budget=1e5, curve=False)
+    bs.best_merge(objective, None, other, budget=1e5)
     assert [p._version for p in model.parameters()] == before

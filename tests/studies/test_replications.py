@@ -10,6 +10,7 @@ from basinscope.studies.replications.outliers import count_outliers
 from basinscope.studies.replications.parents import Parent, shifted
 
 
+@pytest.mark.slow
 def test_the_smoke_scale_measures_every_claim(tmp_path):
     config = {"edge_seeds": 1, "seeds": 1, "merged": 2, "edge": {"every": 60}}
     plan = plan_study("replications", scale="smoke", out=tmp_path, config=config)

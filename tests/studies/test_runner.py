@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import xarray as xr
+from scipy import stats
 
 from basinscope import BasinscopeError
 from basinscope.studies.planning import plan_study
@@ -37,7 +38,10 @@ def test_a_study_writes_its_files_and_repeats_no_run(tmp_path):
     assert len(toy.computed) == 6
     first, second = summary["claims"]
     assert (first["id"], first["verdict"], second["id"]) == ("1", "reproduced", "a")
-    assert first["interval"][0] < first["value"] < first["interval"][1]
+    ends = xr.load_dataset(tmp_path / "short-ends.nc").end.values
+    assert first["interval"] == pytest.approx(
+        stats.t.interval(0.95, 2, ends.mean(), stats.sem(ends))
+    )
     assert second["value"] == pytest.approx(xr.load_dataset(tmp_path / "long-ends.nc").end.mean())
     assert strict(tmp_path / "experiments/short/summary.json")["numbers"]["nothing"] is None
     page = (tmp_path / "report.html").read_text()

@@ -18,6 +18,7 @@ from basinscope.studies.planning import plan_study
 from basinscope.studies.runs import Store
 
 
+@pytest.mark.slow
 def test_the_smoke_scale_measures_every_claim(tmp_path):
     # VGG takes NIN's way through the study. Every run counts as converged, to reach the verdicts.
     anything = {"convergence": {"fitted": 100.0, "absolute": 100.0}}
@@ -58,6 +59,7 @@ def test_later_claims_reuse_the_runs_of_the_first(tmp_path):
     assert len(new) == 2 * 3 * 3 and all(run.parent in plan.steps[0].record.runs for run in new)
 
 
+@pytest.mark.slow
 def test_a_stored_search_spares_the_runs_that_it_tried(tmp_path):
     def plan(folder):
         return plan_study("optimizers", scale="smoke", out=tmp_path / folder, experiments=["lstm"])
@@ -85,6 +87,7 @@ def stand_in_data(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["nin", "vgg", "lstm", "regression", "transformer", "advice"])
+@pytest.mark.slow
 def test_the_paper_scale_builds_and_takes_its_first_steps(name, stand_in_data, tmp_path):
     task = getattr(PAPER, name).task
     few = replace(task, epochs=2, data=replace(task.data, train=2, validation=1, test=1))

@@ -28,6 +28,7 @@ def invoke(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
+@pytest.mark.slow
 def test_the_smoke_scale_finds_what_the_theorem_predicts(tmp_path):
     config = {"depths": [2, 4], "paths": {"snapshots": 3, "tanh_snapshots": 3}}
     plan = plan_study("shortcuts", scale="smoke", out=tmp_path, config=config)
@@ -56,6 +57,7 @@ def test_the_smoke_scale_finds_what_the_theorem_predicts(tmp_path):
     assert outcomes["escape"].datasets["steps"].steps.sel(scale=0).isnull().all()
 
 
+@pytest.mark.slow
 def test_the_command_writes_an_experiment_and_repeats_nothing(tmp_path):
     arguments = "shortcuts", "--out", tmp_path, "--experiment", "norms"
     (claim,) = json.loads(invoke(*arguments, "--json"))["claims"]
@@ -67,6 +69,7 @@ def test_the_command_writes_an_experiment_and_repeats_nothing(tmp_path):
     assert "Nothing to run" in invoke(*arguments, "--dry-run")
 
 
+@pytest.mark.slow
 def test_the_paper_scale_plans_and_takes_its_first_steps(tmp_path):
     plan = json.loads(
         invoke("shortcuts", "--scale", "paper", "--out", tmp_path, "--dry-run", "--json")
@@ -114,6 +117,7 @@ def test_bad_settings(tmp_path, config, message):
         plan_study("shortcuts", scale="cpu", out=tmp_path, config=config)
 
 
+@pytest.mark.slow
 def test_relu_networks_can_stop_at_a_lower_depth(tmp_path):
     config = {"depths": [2, 4, 8], "deepest_relu": 4, "setup": {"epochs": 30}}
     plan = plan_study(
