@@ -1,6 +1,7 @@
 """A Lanczos basis of fixed capacity, with thick restarts (Wu and Simon, 2000) and locking."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -102,15 +103,17 @@ class Krylov:
         outermost = float((sign * np.concatenate([self.values, self._discarded])).max())
         unit = max(self.scale, float(self.residuals.max()))
 
-        def excess(log_distance: float) -> float:
-            return self.log_overlap(outermost + unit * math.exp(log_distance), sign) - log_overlap
+        # SciPy leaves the function in a cycle, so a closure over `self` would outlive the search.
+        def excess(log_distance: float, overlap_at: Callable[[float, int], float]) -> float:
+            return overlap_at(outermost + unit * math.exp(log_distance), sign) - log_overlap
 
         nearest, farthest = -35, 1 - log_overlap
-        if self.exhausted or excess(nearest) <= 0:
+        if self.exhausted or excess(nearest, self.log_overlap) <= 0:
             return outermost
-        if excess(farthest) > 0:
+        if excess(farthest, self.log_overlap) > 0:
             return math.inf
-        return outermost + unit * math.exp(brentq(excess, nearest, farthest, xtol=1e-4))
+        found = brentq(excess, nearest, farthest, args=(self.log_overlap,), xtol=1e-4)
+        return outermost + unit * math.exp(found)
 
     def restart(self, keep: np.ndarray) -> None:
         """Shrink the active basis to the Ritz vectors `keep`, and carry on from the next vector."""

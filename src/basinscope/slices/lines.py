@@ -198,15 +198,19 @@ def _width(
         return np.nan, False
     known = dict(zip(steps.tolist(), loss.tolist(), strict=True))
 
-    def excess(step: float) -> float:
+    # SciPy leaves the function in a cycle, so a closure over `loss_at` would keep the model.
+    def excess(step: float, loss_at: Callable[[float], float]) -> float:
         change = abs((known[step] if step in known else loss_at(step)) - known[0])
         return change - rise if change < 2 * rise else rise  # NaN counts as outside.
 
     width, resolved = 0.0, True
     for side in (steps[steps >= 0], steps[steps <= 0][::-1]):
-        outside = next((index for index, step in enumerate(side) if excess(step) > 0), None)
+        outside = next(
+            (index for index, step in enumerate(side) if excess(step, loss_at) > 0), None
+        )
         if outside is None:
             width, resolved = width + abs(side[-1]), False
         else:
-            width += abs(brentq(excess, side[outside - 1], side[outside], rtol=1e-3, disp=False))
+            ends = side[outside - 1], side[outside]
+            width += abs(brentq(excess, *ends, args=(loss_at,), rtol=1e-3, disp=False))
     return float(width), resolved
