@@ -6,7 +6,7 @@ from typing import Annotated, Any, cast
 import typer
 
 import basinscope as bs
-from basinscope.cli import options, outputs, specs
+from basinscope.cli import options, specs
 from basinscope.cli.inputs import inputs_of
 from basinscope.cli.options import Source, takes_source
 
@@ -17,7 +17,9 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Train a small net well with SGD and Adam, and once badly, and report on all three."""
-    folder = outputs.report_folder(out, "demo", overwrite)
+    from basinscope.cli.report_folders import ReportFolder
+
+    folder = ReportFolder(out, "demo", overwrite=overwrite)
     folder.require_own_result()
     from basinscope.diagnosis.demonstration import demonstrate
 
@@ -52,8 +54,10 @@ def inspect(
 ) -> str:
     """One point: what is wrong, is it converged, how sharp is it?"""
     time = options.TimeBudget(budget)
-    folder = outputs.report_folder(
-        out, "inspect", overwrite, inputs_of(source, checkpoint, optimizer)
+    from basinscope.cli.report_folders import ReportFolder
+
+    folder = ReportFolder(
+        out, "inspect", overwrite=overwrite, inputs=inputs_of(source, checkpoint, optimizer)
     )
     specs.require_files([checkpoint])
     objective = specs.load_objective(source, checkpoint, adjust=False)
@@ -94,7 +98,11 @@ def compare(
 ) -> str:
     """Two or more checkpoints: one basin, and safe to average?"""
     time = options.TimeBudget(budget)
-    folder = outputs.report_folder(out, "compare", overwrite, inputs_of(source, *checkpoints))
+    from basinscope.cli.report_folders import ReportFolder
+
+    folder = ReportFolder(
+        out, "compare", overwrite=overwrite, inputs=inputs_of(source, *checkpoints)
+    )
     specs.require_files(checkpoints)
     objective = specs.load_objective(source, *checkpoints, adjust=False)
     objective.seconds_spent = time.spent()

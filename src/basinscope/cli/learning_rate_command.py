@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import basinscope as bs
-from basinscope.cli import options, outputs, specs
+from basinscope.cli import options, specs
 from basinscope.cli.arguments import converted, keywords
 from basinscope.cli.inputs import inputs_of
 from basinscope.cli.options import Source, takes_source
@@ -50,7 +50,9 @@ def learning_rate(
 ) -> str:
     """A planned run: which learning rate does best in short trials?"""
     inputs = inputs_of(source, checkpoint, optimizer_state)
-    folder = outputs.report_folder(out, "learning-rate", overwrite, inputs)
+    from basinscope.cli.report_folders import ReportFolder
+
+    folder = ReportFolder(out, "learning-rate", overwrite=overwrite, inputs=inputs)
     specs.require_files([str(optimizer_state or "")])
     objective, weights = specs.load_objective_and_weights(source, checkpoint)
     result = bs.find_learning_rate(

@@ -10,8 +10,6 @@ from basinscope.errors import BasinscopeError
 if TYPE_CHECKING:
     import xarray as xr
 
-    from basinscope.cli.report_folders import ReportFolder
-
 
 def require_writable(out: Path, *, folder: bool) -> None:
     """Refuse, before any work, an output that cannot be written."""
@@ -37,14 +35,6 @@ def require_result_file(out: Path, inputs: Iterable[Path]) -> None:
             f"--out is {out}, but a result is a .nc file. For other formats, save it and then "
             "use `basinscope export` or `basinscope report`."
         )
-
-
-def report_folder(
-    out: Path, command: str, overwrite: bool, inputs: Iterable[Path] = ()
-) -> "ReportFolder":
-    from basinscope.cli.report_folders import ReportFolder
-
-    return ReportFolder(out, command, overwrite=overwrite, inputs=inputs)
 
 
 def result_text(result: "xr.Dataset", out: Path, as_json: bool) -> str:

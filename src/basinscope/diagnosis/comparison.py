@@ -116,8 +116,10 @@ def compare(
         landscape = landscape.variant(batchnorm="recompute")
 
     def work(landscape: Landscape) -> xr.DataTree:
-        runner = Runner(landscape, time, examples)
-        with StageResults.shown(landscape.job, "compare") as results:
+        with (
+            Runner(landscape, time, examples) as runner,
+            StageResults.shown(landscape.job, "compare") as results,
+        ):
             pairs = [
                 Pair(landscape, results, f"pair_{i}_{j}/" if named[2:] else "", a, b, threshold)
                 for (i, a), (j, b) in combinations(enumerate(named, start=1), 2)
@@ -127,10 +129,9 @@ def compare(
                 runner, landscape, named, pairs, sharpness, results, align=align, curve=curve
             )
             runner.run()
-        measured = landscape.variant(examples=runner.steps[line].examples)
-        return _conclusion(
-            measured, named, pairs, results.results | sharpness.leaves(), sharpness, runner
-        )
+            measured = landscape.variant(examples=runner.steps[line].examples)
+            leaves = results.results | sharpness.leaves()
+            return _conclusion(measured, named, pairs, leaves, sharpness, runner)
 
     options: dict[str, Any] = {"budget": budget, "examples": examples, "threshold": threshold}
     options |= {"align": align, "curve": curve}

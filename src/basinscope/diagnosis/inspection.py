@@ -112,9 +112,11 @@ def inspect(
     scaling = users_optimizer(optimizer, weights, landscape.model, left_out)
 
     def work(landscape: Landscape) -> xr.DataTree:
-        runner = Runner(landscape, time, examples, topics)
-        runner.left_out += left_out
-        with StageResults.shown(landscape.job, "inspect") as results:
+        with (
+            Runner(landscape, time, examples, topics) as runner,
+            StageResults.shown(landscape.job, "inspect") as results,
+        ):
+            runner.left_out += left_out
             return Inspection(landscape, point, runner, results, limits, scaling, matrix).run()
 
     options: dict[str, Any] = {"budget": budget, "examples": examples, **given, "method": method}

@@ -37,6 +37,14 @@ class Runner:
         self._reasons: dict[Stage, str] = {}  # Of those that were left out.
         self._spare = 0.0
 
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Stages refer to their runner. That cycle would keep the call's copies of the model."""
+        for stages in (self.steps, self._pending, self._counts, self._reasons):
+            stages.clear()
+
     def add(self, *stages: Stage, at_most: int | None = None, whole: bool = False) -> None:
         """Plan stages on one shared subset of `at_most` examples, or on the `whole` of those."""
         asked = self._asked_among(stages)
