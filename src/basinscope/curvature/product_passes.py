@@ -169,7 +169,7 @@ class ProductPasses:
         size = max(sum(self._sizes.values()) // len(groups.batches), size_in_bytes(self.parameters))
         # One pass would not repay the folded trace of another batch size.
         own = [(self._summand(batch, fold=False), None, size) for batch in groups.batches]
-        return [*own, *planned[-1:] * (self.landscape.task.penalty is not None)]
+        return [*own] if self.landscape.task.penalty is None else [*own, planned[-1]]
 
     def _make_room(self) -> bool:
         """Halve the batches and the kept graphs; if the cut is fixed, keep no graphs."""

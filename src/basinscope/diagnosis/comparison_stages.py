@@ -59,17 +59,22 @@ def add_stages(
         share=0.06,
         cost=points(point if landscape.has_batchnorm else 3 * point, wanted=9, overhead=2),
     )
+
+    def can_measure_curve() -> bool:
+        """By its name, since two stages that refer to each other would keep the model alive."""
+        return any(runner.count(each) for each in runner.steps if each.name == "curve")
+
     # Steps are on single batches, so their cost does not grow with the examples.
     step = planning.GRADIENT_COST * forward * min(128 / landscape.examples, 1)
     training = stage(
         "curve training",
         Pair.train_curve,
-        applies=lambda pair: pair.needs_curve() and runner.count(curved) > 0,
+        applies=lambda pair: pair.needs_curve() and can_measure_curve(),
         words="a curve",
         share=0.2 * rest,
         cost=Cost("steps", step, wanted=600, least=20, repeats=len(pairs)),
     )
-    curved: Stage = stage(
+    curved = stage(
         "curve",
         Pair.measure_curve,
         applies=Pair.needs_curve,

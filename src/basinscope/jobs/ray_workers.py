@@ -44,5 +44,5 @@ class Worker:
         except BasinscopeError as error:
             return Failure(str(error), traceback.format_exc())
         except Exception as error:
-            advice = " Install it on every node." * isinstance(error, ImportError)
+            advice = " Install it on every node." if isinstance(error, ImportError) else ""
             return Failure(f"A Ray worker failed: {brief(error)}.{advice}", traceback.format_exc())

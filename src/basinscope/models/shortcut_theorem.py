@@ -104,7 +104,8 @@ class ZeroExpansion:
         >>> expansion.gradient().tolist()
         [0.5, 0.0, 0.0, 0.5]
         """
-        return (self._c * self._m * (self._n == 1)).flatten().repeat(self._units * self._n)
+        slope = self._c * self._m if self._n == 1 else torch.zeros_like(self._m)
+        return slope.flatten().repeat(self._units * self._n)
 
     def hessian(self) -> Tensor:
         """The Hessian at zero weights, as a dense matrix.

@@ -45,7 +45,8 @@ class GradientMismatchError(BasinscopeError):
     @property
     def modules(self) -> str:
         owners = list(dict.fromkeys(name.rpartition(".")[0] or name for name in self.names))
-        return ", ".join(owners[:4]) + f" and {len(owners) - 4} more" * (len(owners) > 4)
+        first = ", ".join(owners[:4])
+        return f"{first} and {len(owners) - 4} more" if len(owners) > 4 else first
 
     def __str__(self) -> str:
         return (
@@ -159,7 +160,9 @@ class _SlopeCheck:
         """A fault shows in a second place too, where a kink close to the first does not."""
         self._gradient_at(0, names)
         cut = [name for name in names if self._gradient[name] is None]
-        tests = [(names, seed) for seed in range(self._directions)] + [(cut, 0)] * bool(cut)
+        tests = [(names, seed) for seed in range(self._directions)]
+        if cut:
+            tests.append((cut, 0))
         return any(
             all(self._differs(group, place, seed) for place in (0, 1)) for group, seed in tests
         )

@@ -31,7 +31,7 @@ def training_classes(module: nn.Module) -> list[frozenset[type]]:
     own = [m for m in own if not any(c.__module__.endswith(".dropout") for c in type(m).__mro__)]
     classes = list(dict.fromkeys(map(type, own)))
     # `forward=` may ask the model for its mode, even if that is a plain `Sequential`.
-    every = frozenset({*classes, *[type(module)] * (module not in norms)})
+    every = frozenset(classes if module in norms else [*classes, type(module)])
     return list(dict.fromkeys([*(frozenset({each}) for each in classes[:8]), every]))
 
 

@@ -40,7 +40,7 @@ def _loss_panel(result: xr.Dataset, signals: xr.Dataset, alarms: list[Alarm]) ->
 
     def draw(figure: FigureBase) -> None:
         axes = style.dress(figure.subplots())
-        axes.plot(steps, loss, lw=1.2, marker="o", ms=3 * (not given))
+        axes.plot(steps, loss, lw=1.2, marker="o", ms=0 if given else 3)
         style.band(axes, steps, loss, highest, style.BLUE)
         style.scale_for(axes, [loss, highest])
         _mark_steps(axes, alarms)
@@ -105,7 +105,9 @@ def _map_panel(signals: xr.Dataset, alarms: list[Alarm]) -> Panel:
     reading = (
         f"Layer {style.shortened(layers[fastest])} changes fastest, usually by "
         f"{percent(typical[fastest])} of its weights' norm in a step."
-        + " Marks show the layers that alarms named." * bool(alarms)
-        + " Grey is no change, or one that is not finite." * bool(shown.isnull().any())
     )
+    if alarms:
+        reading += " Marks show the layers that alarms named."
+    if shown.isnull().any():
+        reading += " Grey is no change, or one that is not finite."
     return Panel("Updates by layer", reading, draw, _HEIGHT)

@@ -78,7 +78,7 @@ def _draw_group(axes: Axes, group: Group) -> None:
     axes.grid(False, axis="y")
     low, high = min(0, (lengths - down).min()), max(0, (lengths + reach).max())
     width = high - low or 1
-    axes.set_xlim(low - 0.03 * width * (low < 0), high + 0.2 * width)
+    axes.set_xlim(low - 0.03 * width if low < 0 else low, high + 0.2 * width)
     axes.set_ylim(len(labels) - 0.5, -0.5)
     interval = "" if whiskers is None else f", with {group.interval}"
     axes.set_xlabel(style.literal(group.label, 40) + interval)

@@ -18,7 +18,7 @@ _SETS = (("", "data", style.BLUE), ("held_out_", "held out", style.ORANGE))
 
 def line_panels(result: xr.Dataset) -> list[Panel]:
     label = "α, from the start (0) to the end (1)"
-    repaired = ", with repair" * bool(options_of(result).get("repair"))
+    repaired = ", with repair" if options_of(result).get("repair") else ""
     return [_path_panel(result, f"Loss along the straight line{repaired}", label)]
 
 
@@ -132,8 +132,9 @@ def _path_panel(result: xr.Dataset, title: str, label: str) -> Panel:
         text = f"{ends} loss never rises above the chord between the ends"
         if barrier > 0:
             height = with_error(barrier, scalar(result, "barrier_se"))
-            where = f", at {'α' if dim == 'alpha' else dim} = {number(peak)}" * (0 <= peak <= 1)
-            text = f"{ends} loss rises {height} above the chord between the ends{where}"
+            text = f"{ends} loss rises {height} above the chord between the ends"
+            if 0 <= peak <= 1:
+                text += f", at {'α' if dim == 'alpha' else dim} = {number(peak)}"
         held_out = scalar(result, "held_out_barrier")
         if np.isfinite(held_out):
             height = with_error(held_out, scalar(result, "held_out_barrier_se"))
@@ -148,7 +149,7 @@ def _draw_barrier(axes: Axes, result: xr.Dataset, prefix: str, colour: str) -> N
     start, end = _loss_at(loss, 0), _loss_at(loss, 1)
     if not np.isfinite(start + end):
         return
-    hidden = "_" * bool(prefix)  # one entry in the legend serves both sets
+    hidden = "_" if prefix else ""  # one entry in the legend serves both sets
     along = np.linspace(0, 1, 101)  # a straight chord bends on a logarithmic scale
     chord = start + along * (end - start)
     axes.plot(along, chord, color=colour, ls="--", lw=1, label=f"{hidden}chord")
@@ -167,7 +168,7 @@ def _loss_at(loss: xr.DataArray, position: float) -> float:
 
 def _draw_losses(axes: Axes, result: xr.Dataset, dim: str) -> None:
     x, done = result[dim].values.astype(float), measured(result).values
-    dots: Any = {"marker": "o", "markevery": done, "ms": 3 * (done.sum() <= 101)}
+    dots: Any = {"marker": "o", "markevery": done, "ms": 3 if done.sum() <= 101 else 0}
     drawn = []
     for prefix, label, colour in _SETS:
         if f"{prefix}loss" not in result:

@@ -25,7 +25,7 @@ _ENDS = {"largest": "Largest", "smallest": "Smallest"}
 def eigenvalues_panels(result: xr.Dataset) -> list[Panel]:
     which = str(options_of(result).get("which"))
     count = result.sizes["mode"]
-    title = f"{_ENDS.get(which, 'Extreme')} eigenvalue{'s' * (count > 1)}"
+    title = f"{_ENDS.get(which, 'Extreme')} eigenvalue{'s' if count > 1 else ''}"
     title += f" of the {matrix_name(result)}"
     if count > MOST_BARS:
         return [Panel(title, _reading(result, which), ranked(result["eigenvalue"]))]
@@ -88,8 +88,10 @@ def _reading(result: xr.Dataset, which: str) -> str:
         text = f"The smallest eigenvalue is {smallest}"
     elif which in ("largest", "both"):
         text = f"The largest eigenvalue is {largest}"
-        text += f" and the smallest is {smallest}" * (which == "both" and values.size > 1)
-    text += " on these examples" * has_population(result)
+        if which == "both" and values.size > 1:
+            text += f" and the smallest is {smallest}"
+    if has_population(result):
+        text += " on these examples"
     return f"{text}, after {int(result['products'])} matrix-vector products{_caveat([result])}."
 
 

@@ -45,7 +45,7 @@ def _candidates(result: xr.Dataset) -> Panel:
         below.plot(scale * style.finite([low, high]), [0, 0], color=colour, linewidth=2)
         below.plot(scale * style.finite([gain]), [0], "o", color=colour)
         below.set_yticks([0], ["best merge"])
-        below.set_xlabel(f"gain{' in points' * (scale > 1)} in the test, 95% interval")
+        below.set_xlabel(f"gain{' in points' if scale > 1 else ''} in the test, 95% interval")
         for axes in (above, below):
             axes.tick_params(axis="y", length=0)
 

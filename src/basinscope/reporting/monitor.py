@@ -38,7 +38,7 @@ def _sharpness_panel(result: xr.Dataset) -> Panel:
 
     def draw(figure: FigureBase) -> None:
         axes = style.dress(figure.subplots())
-        axes.plot(steps, sharpness, marker="o", ms=3 * (len(steps) <= 101), label="sharpness")
+        axes.plot(steps, sharpness, marker="o", ms=3 if len(steps) <= 101 else 0, label="sharpness")
         if has_interval:
             band: Any = {"color": style.BLUE, "alpha": 0.18, "linewidth": 0}
             axes.fill_between(steps, low, high, label="95%, on all such data", **band)
@@ -49,7 +49,7 @@ def _sharpness_panel(result: xr.Dataset) -> Panel:
             axes.plot(steps, limit, color=style.ORANGE, ls="--", label="stability limit")
         style.scale_for(axes, [sharpness, limit])
         style.legend(axes)
-        label = "largest eigenvalue" + ", preconditioned" * bool(preconditioned)
+        label = "largest eigenvalue, preconditioned" if preconditioned else "largest eigenvalue"
         axes.set(xlabel="step", ylabel=label)
         axes.locator_params(axis="x", integer=True)
 

@@ -124,7 +124,8 @@ def layers_panels(result: xr.Dataset) -> list[Panel]:
     )
     if shown == "trace" and "total_trace" in result:
         reading += f", of {number(result['total_trace'])} in all"
-    reading += ", on these examples" * has_population(drawn)
+    if has_population(drawn):
+        reading += ", on these examples"
     if len(bars) < len(layers):
         reading += f"; the {len(bars)} strongest of {len(layers)} layers are drawn"
     title = f"The {matrix_name(result)}, layer by layer"

@@ -215,7 +215,7 @@ def unfused_layers(*, recurrent: bool) -> Iterator[None]:
     """
     from torch.backends import cudnn, mha, mkldnn
 
-    backends = [mkldnn, cudnn] * recurrent
+    backends = [mkldnn, cudnn] if recurrent else []
     with _replaced((each, "enabled", False) for each in backends) as undo, _uncompiled():
         undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)

@@ -42,7 +42,7 @@ def scale_symmetries(graph: Graph, trainable: Collection[str]) -> Iterator[Scale
         if norm is None or "batch_norm" not in norm.op or layer.weight not in trainable:
             continue
         mean, variance = (stored(norm.arguments.get(f"running_{n}")) for n in ("mean", "var"))
-        vectors = [mean, *[layer.bias] * layer.adds_bias]
+        vectors = [mean, layer.bias] if layer.adds_bias else [mean]
         names = [layer.weight, variance, *vectors]
         if not all(name and len(readers(graph.weights[name])) == 1 for name in names):
             continue

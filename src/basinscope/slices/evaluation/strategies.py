@@ -40,7 +40,7 @@ class Strategy:
     together: int = 1
 
     def names(self, replay: Replay) -> list[str]:
-        together = [f"{self.together} points at once"] * (self.together > 1)
+        together = [f"{self.together} points at once"] if self.together > 1 else []
         return ["traced", *sorted(replay.fast_paths), *together]
 
 

@@ -49,7 +49,8 @@ class EscapeTime(Run, stored_as="Departure"):
 
     def seconds(self) -> float:
         stuck = self.setup.seeds * len(self.scales) * (self.shortcut - 2) / 3
-        return self.steps * epoch_seconds(self.net, self.setup.examples, stuck) * (stuck > 0) + 1
+        epoch = epoch_seconds(self.net, self.setup.examples, stuck) if stuck > 0 else 0
+        return self.steps * epoch + 1
 
     def compute(self, store: Store, folder: Path) -> xr.Dataset:
         problem, offset = self.net.problem(self.setup)

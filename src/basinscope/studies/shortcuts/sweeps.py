@@ -69,10 +69,9 @@ def epoch_seconds(net: Net, examples: int, networks: float) -> float:
     """The time of one epoch of a batch, fitted to measurements on one core of an AMD EPYC."""
     if net.pool:
         per_layer = 25e-6 if net.bare else 150e-9 * examples
-        return net.depth * (150e-6 + networks * per_layer) + networks * 3e-7 * examples * (
-            not net.linear
-        )
-    per_layer = 2e-6 if net.linear else 45e-9 * examples * (1 + bool(net.batchnorm))
+        activations = 0 if net.linear else networks * 3e-7 * examples
+        return net.depth * (150e-6 + networks * per_layer) + activations
+    per_layer = 2e-6 if net.linear else (90e-9 if net.batchnorm else 45e-9) * examples
     return 150e-6 + net.depth * (35e-6 + networks * per_layer)
 
 
