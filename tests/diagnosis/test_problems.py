@@ -1,7 +1,8 @@
-"""Planted problems are named with their module, and their healthy look-alikes are not."""
+"""Further forms of each problem, and their healthy look-alikes, beyond the checks' own cases."""
 
-import json
 from collections import OrderedDict
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,14 +11,18 @@ from torch import nn
 
 import basinscope as bs
 from basinscope.diagnosis import planning
+from basinscope.diagnosis.checks import dead_units, unscaled_inputs
+from basinscope.diagnosis.problems.check import FixSetting, Symptom
+from basinscope.diagnosis.problems.fixes import FixTrials
+from basinscope.diagnosis.problems.layer_table import is_at_chance
+from basinscope.diagnosis.problems.rescaling import standardised
 from basinscope.diagnosis.problems.search import ProblemSearch
 from basinscope.diagnosis.problems.signals import signals
 from basinscope.diagnosis.trees import StageResults
-from basinscope.findings.finding import Finding
-from basinscope.findings.opening import Opening
-from basinscope.findings.problem_rules import is_at_chance
-from basinscope.findings.problems import problem_finding
 from basinscope.objective.landscape import landscape_of
+from basinscope.training.parts import Parts
+from basinscope.training.runs import Descent
+from basinscope.training.trials import Candidate, Trials
 from basinscope.weights.points import NamedWeights
 from tests.cases import CASES
 
@@ -80,18 +85,6 @@ def problems_of(objective):
     return search.problems()
 
 
-def with_norms(shift):
-    model = trained(plain(2, lambda: nn.BatchNorm1d(16), nn.ReLU))
-    model[5].running_mean += shift
-    return on(model)
-
-
-def memorised():
-    labels = torch.randint(3, (96,))
-    model = trained(net(), (X[:32], labels[:32]))
-    return on(model, X[:32], labels[:32], held_out=(X[32:], labels[32:]))
-
-
 def with_a_nan(row):
     inputs = X.clone()
     inputs[row, 2] = torch.nan
@@ -104,7 +97,6 @@ def zero(tensor):
 
 # The kind, and the modules or the first of them.
 BROKEN = {
-    "a NaN weight": (lambda: on(net(b_weight=lambda w: w[0].fill_(torch.nan))), "not finite", "b"),
     "an infinite bias": (lambda: on(net(c_bias=lambda b: b.fill_(torch.inf))), "not finite", "c"),
     "a logarithm": (lambda: on(net(second=torch.log)), "not finite", "g"),
     "a root of zero": (lambda: on(net(lambda x: (x * (x > 0)).sqrt())), "not finite", "f"),
@@ -116,39 +108,25 @@ BROKEN = {
         "vanishing signal",
         "b",
     ),
-    "dead": (lambda: on(net(b_bias=lambda b: b[1:].fill_(-9))), "dead units", ["b"]),
     "dead in place": (lambda: on(net(F.relu_, a_bias=lambda b: b.fill_(-9))), "dead units", ["a"]),
     "dead GELU": (lambda: on(net(F.gelu, a_bias=lambda b: b[1:].fill_(-9))), "dead units", ["a"]),
-    "saturated": (
-        lambda: on(net(second=torch.tanh, b_weight=lambda w: w.mul_(200))),
-        "saturated units",
-        ["b"],
-    ),
     "large inputs": (lambda: on(net(), 255 * X), "unscaled inputs", ["a"]),
     "small inputs": (lambda: on(net(), X / 255), "unscaled inputs", ["a"]),
-    "a large layer": (lambda: on(net(b_weight=lambda w: w.mul_(1e4))), "exploding signal", ["b"]),
-    "a small layer": (lambda: on(net(b_weight=lambda w: w.mul_(1e-5))), "vanishing signal", ["b"]),
     "deep with norms": (
         lambda: on(plain(60, lambda: nn.BatchNorm1d(16), nn.ReLU)),
         "exploding signal",
         None,
     ),
     "deep and plain": (lambda: on(plain(20, nn.ReLU)), "vanishing signal", None),
-    "softmax": (lambda: on(net(end=nn.Softmax(1))), "softmax twice", ["end"]),
-    "stale": (lambda: with_norms(9), "stale statistics", ["5"]),
-    "memorised": (memorised, "overfitting", []),
 }
 
 
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_planted_problem_comes_first_with_its_module(name):
     build, kind, where = BROKEN[name]
-    worst, *_ = problems = problems_of(build())
+    worst, *_ = problems_of(build())
     assert worst.kind == kind
     assert where is None or where == (worst.where[0] if isinstance(where, str) else worst.where)
-    opening = Opening.of([problem_finding("checkpoint-1000.pt", each) for each in problems])
-    assert worst.fix in opening.sentences
-    assert len(opening.lines) <= 5
 
 
 @pytest.mark.parametrize("row", [0, 1, 2, 3, 95])
@@ -185,11 +163,9 @@ class Forces(nn.Sequential):
 HEALTHY = {
     **{name: lambda name=name: CASES[name]().objective() for name in CASES},
     "trained": lambda: on(trained(net())),
-    "fresh statistics": lambda: with_norms(0),
     "adapted": lambda: on(Adapted()),
     "scaled within": lambda: on(nn.Sequential(Apply(lambda x: x / 255), net()), 255 * X),
     "normalised": lambda: on(nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), net()), 255 * X),
-    "log_softmax": lambda: on(net(end=nn.LogSoftmax(1))),
     "a graph only in training": lambda: on(Forces(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1))),
 }
 
@@ -221,14 +197,12 @@ def test_the_table_by_depth_agrees_with_autograd():
     )
 
 
-@pytest.mark.parametrize("name", ["a NaN weight", "a root of zero", "detach", "dead in place"])
+@pytest.mark.parametrize("name", ["an infinite bias", "a root of zero", "detach", "dead in place"])
 def test_a_broken_network_gets_a_report_without_good_news(name, tmp_path):
     build, kind, _ = BROKEN[name]
     tree = bs.inspect(build(), budget=1e5, out=tmp_path / "tree.nc")
-    worst = json.loads(tree.attrs["problems"])[0]
-    assert (list(worst), worst["kind"]) == (["kind", "where", "evidence", "fix", "tried"], kind)
-    findings = [Finding(**each) for each in json.loads(tree.attrs["summary"])["findings"]]
-    assert findings[0].action == worst["fix"]
+    worst, findings = bs.summary(tree).problems[0], bs.summary(tree).findings
+    assert (worst.kind, findings[0].action) == (kind, worst.fix)
     assert not any(each.tone == "good" or "training" in each.action for each in findings[1:])
     assert ("eigenvalues" in tree.children) == (kind != "not finite")
     bs.report(tmp_path / "tree.nc", tmp_path / "report.html")
@@ -239,8 +213,8 @@ def test_a_checkpoint_of_nan_is_a_problem_even_if_the_loss_refuses_it():
     model = net(end=nn.Sigmoid())
     objective = bs.Objective(model, nn.BCELoss(), (X, F.one_hot(Y).float()))
     diverged = {name: value * torch.nan for name, value in model.state_dict().items()}
-    (problem,) = json.loads(bs.inspect(objective, diverged).attrs["problems"])
-    assert problem["where"] == ["a", "b", "c"]
+    (problem,) = bs.summary(bs.inspect(objective, diverged)).problems
+    assert problem.where == ["a", "b", "c"]
     assert objective.evaluate().loss < 1
 
 
@@ -255,3 +229,59 @@ def test_a_few_examples_do_not_make_sparse_units_dead():
     assert (model.a(X[:2]) > 0).any(0).float().mean() < 0.2
     for examples in (2, 64):
         assert problems_of(on(model, X[:examples], Y[:examples])) == []
+
+
+def with_fixes(objective, **options):
+    return bs.summary(bs.inspect(objective, stages=["problems"], budget=1e5, **options))
+
+
+def test_standardised_layers_have_a_mean_of_zero_and_a_spread_of_one():
+    layers = nn.Conv1d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16, 3, bias=False)
+    model, inputs = nn.Sequential(*layers), 30 * X[:, None]
+    landscape = landscape_of(on(model, inputs))
+    model.load_state_dict(standardised(landscape, landscape.point(), None))
+    first, last = model[0](inputs).detach(), model(inputs).detach()
+    assert first.mean((0, 2)).tolist() == pytest.approx([0] * 4, abs=1e-5)
+    assert [first.square().mean(), last.square().mean()] == pytest.approx([1, 1], rel=1e-4)
+
+
+def test_the_steps_of_a_trial_are_not_counted_as_the_gain_of_a_fix():
+    landscape = landscape_of(on(net()))
+    trials = FixTrials(Parts.dealt(landscape, 32), landscape.point(), loss=1, steps=20)
+    idle = replace(dead_units.CHECK, candidates=lambda *_: [Candidate("nothing")])
+    assert trials.tried(idle, Symptom([], "")).gain == 0
+
+
+def test_a_frozen_layer_is_not_changed_to_try_a_fix():
+    model = net(b_bias=lambda bias: bias.fill_(-9))
+    model.b.requires_grad_(False)
+    found = with_fixes(on(model))
+    assert (found.problems[0].kind, found.problems[0].tried) == ("dead units", None)
+    assert "was not tried" in found.findings[0].detail
+
+
+def test_a_resumed_search_keeps_its_leaves_and_tries_no_fix_again(tmp_path, monkeypatch):
+    objective, out = on(net(b_bias=lambda bias: bias.fill_(-9))), tmp_path / "tree.nc"
+    expected = with_fixes(objective)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ProblemSearch, "findings", Mock(side_effect=KeyboardInterrupt))
+        with_fixes(objective, out=out)
+    monkeypatch.setattr(FixTrials, "tried", Mock(side_effect=AssertionError))
+    assert with_fixes(objective, out=out).problems == expected.problems
+    assert expected.problems[0].tried and "signals" in bs.load(out).children
+
+
+def test_the_fix_of_unscaled_inputs_is_a_run_on_scaled_inputs():
+    inputs = (X * torch.tensor([1, 300, 1, 20, 1, 1])).double()
+    sizes, model = inputs.square().mean(0).sqrt(), net().double()
+    landscape = landscape_of(on(model, inputs))
+    setting = FixSetting(landscape.point(), landscape, [Descent.adam(0.01, 5, 96, eps=1e-16)])
+    candidate, _ = unscaled_inputs.CHECK.candidates(setting, Symptom(["a"], ""))
+    found = Trials(Parts(landscape, landscape, landscape), setting.point).point(candidate)
+    adam = torch.optim.Adam(model.parameters(), eps=1e-16)
+    for step in range(5):
+        adam.param_groups[0]["lr"] = 0.01 * (1 - step / 5)
+        adam.zero_grad()
+        F.cross_entropy(model(inputs / sizes), Y).backward()
+        adam.step()
+    torch.testing.assert_close(found["a.weight"] * sizes, model.a.weight.data)

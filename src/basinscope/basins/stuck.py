@@ -59,8 +59,7 @@ def stuck_branches(objective: ObjectiveLike, weights: Weights = None) -> xr.Data
     landscape = landscape_of(objective)
     point = landscape.point(weights)
     training = at_most(landscape, _MOST_EXAMPLES).variant(batchnorm="batch", held_out=False)
-    network = training.differentiable(point)
-    branches = find_branches(network.module, traced(network, batches_of(training, 8)[0]))
+    branches = _branches(training, point)
     trainable = {name: point[name] for name in landscape.layout.names}
     small = [_near_zero(trainable, _factors(branch)) for branch in branches]
     suspects = [index for index, names in enumerate(small) if len(names) > 2]
@@ -82,6 +81,22 @@ def stuck_branches(objective: ObjectiveLike, weights: Weights = None) -> xr.Data
         {"branch": np.array([branch.name for branch in branches], dtype=str)},
     )
     return labelled(result, "branches", training, {weights_name(weights, "model"): point})
+
+
+def revived(landscape: Landscape, point: Point, stuck: list[str]) -> Point:
+    """`point` with all but the last near-zero tensor of these branches at its ordinary size."""
+    generator, drawn = torch.Generator().manual_seed(landscape.seed), {}
+    trainable = {name: point[name] for name in landscape.layout.names}
+    for branch in (each for each in _branches(landscape, point) if each.name in stuck):
+        for name, size in list(_near_zero(trainable, _factors(branch)).items())[:-1]:
+            noise = torch.randn(point[name].shape, generator=generator).to(point[name])
+            drawn[name] = torch.ones_like(noise) if name in branch.last_gains else size * noise
+    return point | drawn
+
+
+def _branches(landscape: Landscape, point: Point) -> list[Branch]:
+    network = landscape.differentiable(point)
+    return find_branches(network.module, traced(network, batches_of(landscape, 8)[0]))
 
 
 def _factors(branch: Branch) -> dict[str, float]:

@@ -18,6 +18,7 @@ from basinscope.diagnosis.curvatures import (
     rescales,
 )
 from basinscope.diagnosis.inspection_summary import inspection_tree
+from basinscope.diagnosis.problems.fixes import RATES
 from basinscope.diagnosis.problems.search import ProblemSearch
 from basinscope.diagnosis.recovery import Recovery, run_batch_size
 from basinscope.diagnosis.trees import StageResults
@@ -41,6 +42,7 @@ class Inspection:
 
     _recovery: Recovery
     _loss_examples: int
+    _problem_examples: int
     _run_steps: int
 
     def __init__(
@@ -72,17 +74,19 @@ class Inspection:
         try:
             self._add_first_order(cell)
             runner.run()
+            if search.fixable:
+                self._add_fixes(cell)
+                runner.run()
             if search.is_finite:
                 self._add_curvature(cell)
                 runner.run()
         except NotFiniteError as error:
             used = max(step.examples for step in runner.steps.values())
             subset = landscape.variant(batchnorm="batch", examples=3 * used, held_out=False)
-            search.explain_not_finite(subset, str(error))
+            search.explain_not_finite(subset, error)
         except GradientMismatchError:  # Of every parameter.
             reason = "no parameter's gradient is the slope of the loss"
             runner.left_out.append(LeftOut("the curvature and the surface", reason))
-        search.is_complete &= runner.is_asked("problems")
         results = self._results.results
         return inspection_tree(self._point.name, search, self._known, self._advice, results, runner)
 
@@ -123,9 +127,7 @@ class Inspection:
         if gradient not in runner.steps:
             return
         part = runner.steps[gradient].examples
-        batch = run_batch_size(part)
-        if landscape.has_batchnorm or not landscape.data.divisible:
-            batch = min(part, landscape.data.blocks[0].sizes[0])
+        batch = self._run_batch(part)
         step = planning.GRADIENT_COST * cell * batch / part
         runs = stage(
             "short runs",
@@ -135,6 +137,30 @@ class Inspection:
             cost=Cost("steps", step, wanted=120, least=6, overhead=part / batch),
         )
         runner.add(runs, at_most=part, whole=True)
+
+    def _run_batch(self, part: int) -> int:
+        """The examples in a step of a short run."""
+        data = self._landscape.data
+        if self._landscape.has_batchnorm or not data.divisible:
+            return min(part, data.blocks[0].sizes[0])
+        return run_batch_size(part)
+
+    def _add_fixes(self, cell: float) -> None:
+        """Each rate is run without a fix, and with about two candidates for each problem."""
+        part, search = self._problem_examples, self._search
+        batch, runs = self._run_batch(part), len(RATES) * (1 + 2 * len(search.fixable))
+        step = planning.GRADIENT_COST * cell * batch / part
+        cost = Cost("steps", step, wanted=40, least=20, repeats=runs, overhead=part / batch)
+        fixes = Stage(
+            "fixes",
+            lambda allowed: search.try_fixes(allowed.examples, allowed.count),
+            topic="problems",
+            words="the trial of the fixes",
+            share=0.5,
+            cost=cost,
+            optional=cost.seconds(part, cost.least) > planning.ALWAYS_SECONDS,
+        )
+        self._runner.add(fixes, at_most=part, whole=True)
 
     def _add_curvature(self, cell: float) -> None:
         landscape, runner, curvature = self._landscape, self._runner, self._curvature
@@ -221,6 +247,7 @@ class Inspection:
             self._find_problems(allowed)
 
     def _find_problems(self, allowed: Allowance) -> None:
+        self._problem_examples = allowed.examples
         self._search.run(self._loss_examples, allowed.examples)
 
     def _try_gradient(self, allowed: Allowance) -> None:

@@ -6,15 +6,15 @@ from typing import Any
 
 import xarray as xr
 
-from basinscope.diagnosis.problems.search import ProblemSearch
+from basinscope.diagnosis.problems.layer_table import is_at_chance
+from basinscope.diagnosis.problems.search import ProblemSearch, no_problem_finding
 from basinscope.diagnosis.trees import scalars_of, tree_of
 from basinscope.findings import convergence, verdicts
 from basinscope.findings.convergence import Stationarity, convergence_finding
 from basinscope.findings.finding import Finding
 from basinscope.findings.overview import loss_finding
 from basinscope.findings.points import Advice, stuck_names
-from basinscope.findings.problem_rules import is_at_chance
-from basinscope.findings.problems import Problem, no_problem_finding, problem_finding
+from basinscope.findings.problems import Problem
 from basinscope.findings.stability import stability_finding
 from basinscope.formats.summaries import to_json
 from basinscope.jobs.runner import Runner
@@ -35,7 +35,7 @@ def inspection_tree(
         by_depth = results["layers"]["trace"].reindex(layer=results["signals"]["layer"])
         results["signals"] = results["signals"].assign(trace=by_depth)
     problems = search.problems()
-    findings = [problem_finding(name, problem) for problem in problems]
+    findings = search.findings()
     if stationarity.trials:
         findings.append(_convergence(name, stationarity, problems, search, results))
     if not problems and search.is_complete:

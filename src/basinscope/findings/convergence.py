@@ -70,8 +70,8 @@ class Stationarity:
     @property
     def best(self) -> Trial | None:
         """Chosen on other examples than give its gain, which is then no lucky draw."""
-        escapes = self.recovered_by(NEGATIVE_CURVATURE, ESCAPE) * (self.verdict == verdicts.SADDLE)
-        trials = escapes or self.recovered_by() or self.trials.values()
+        steps = (NEGATIVE_CURVATURE, ESCAPE) if self.verdict == verdicts.SADDLE else ()
+        trials = self.recovered_by(*steps) or self.recovered_by() or self.trials.values()
         return max(trials, key=lambda trial: trial.expected, default=None)
 
     @property
@@ -136,8 +136,9 @@ def convergence_finding(name: str, point: Stationarity) -> Finding:
 def _gain(trial: Trial) -> str:
     if not trial.length:
         return "nothing"
-    interval = f" ({number(trial.gain_low)} to {number(trial.gain_high)})"
-    return number(trial.gain) + interval * (not isnan(trial.gain_low))
+    if isnan(trial.gain_low):
+        return number(trial.gain)
+    return f"{number(trial.gain)} ({number(trial.gain_low)} to {number(trial.gain_high)})"
 
 
 def _evidence(point: Stationarity) -> str:

@@ -2,29 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import xarray as xr
 
-from basinscope.findings.finding import Finding
-from basinscope.findings.words import listed
-
-# The worst come first, and a cause before what it can lead to.
-_PHRASES = {
-    "not finite": "is not finite",
-    "no gradient": "has layers that get no gradient",
-    "unscaled inputs": "has unscaled inputs",
-    "exploding signal": "has an exploding signal",
-    "vanishing signal": "has a vanishing signal",
-    "stuck branch": "has a stuck residual branch",
-    "dead units": "has dead units",
-    "saturated units": "has saturated units",
-    "softmax twice": "applies softmax twice",
-    "stale statistics": "has stale batch-norm statistics",
-    "overfitting": "is overfitting",
-}
-_UNTRIED = "A problem's fix is its usual remedy, and was not tried unless the evidence says so."
+from basinscope.findings.words import listed, number
 
 
 @dataclass(frozen=True)
@@ -91,10 +74,6 @@ def problems_of(result: xr.Dataset | xr.DataTree) -> Iterator[Problem]:
         yield Problem(**fields, tried=tried)
 
 
-def worst_first(problems: Iterable[Problem]) -> list[Problem]:
-    return sorted(problems, key=lambda problem: list(_PHRASES).index(problem.kind))
-
-
 def layers_in_words(names: Sequence[str], most: int = 2) -> str:
     """As in "layer 3", or "layers conv1, conv2 and 4 more"."""
     if not names:
@@ -102,17 +81,13 @@ def layers_in_words(names: Sequence[str], most: int = 2) -> str:
     return f"{'layers' if len(names) > 1 else 'layer'} {listed(names, most + 1)}"
 
 
-def problem_finding(name: str, problem: Problem) -> Finding:
-    first, _, rest = problem.evidence.partition(". ")
-    headline = f"{name} {_PHRASES[problem.kind]}: {first[0].lower()}{first[1:].rstrip('.')}."
-    if any(name not in problem.evidence for name in problem.where):
-        rest = f"{rest} It concerns {layers_in_words(problem.where, 12)}.".strip()
-    return Finding(problem.kind.capitalize(), headline, rest, "warning", problem.fix, (_UNTRIED,))
-
-
-def no_problem_finding(name: str, signals: xr.Dataset) -> Finding:
-    detail = (
-        f"The checks followed {signals.sizes['layer']} layers on {signals.attrs['examples']:,} "
-        "examples, forward and backward."
-    )
-    return Finding("Problems", f"No problem was found in {name}.", detail)
+def trial_in_words(tried: TriedFix | None) -> str:
+    if tried is None:
+        return "The fix is the usual remedy, and was not tried."
+    said = f"This fix was tried: {tried.change}."
+    interval = f"95% interval {number(tried.low)} to {number(tried.high)}"
+    if math.isnan(tried.low):
+        return f"{said} Its gain in loss is {number(tried.gain)}, with no interval."
+    if tried.low > 0:
+        return f"{said} It lowers the loss by {number(tried.gain)} ({interval})."
+    return f"{said} It was not shown to help: its gain is {number(tried.gain)} ({interval})."

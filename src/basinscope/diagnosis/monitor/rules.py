@@ -7,9 +7,9 @@ from statistics import median
 
 import numpy as np
 
+from basinscope.diagnosis.checks.dead_units import DEAD_SHARE
 from basinscope.diagnosis.monitor.signals import Reading
 from basinscope.findings.alarms import Alarm
-from basinscope.findings.problem_rules import DEAD_SHARE
 from basinscope.findings.problems import Problem, layers_in_words
 from basinscope.findings.words import number, percent
 

@@ -20,7 +20,6 @@ from basinscope.diagnosis.problems.observed_pass import (
     observed_pass,
     owner,
 )
-from basinscope.findings.problem_rules import LEAST_EXAMPLES
 from basinscope.graph.layers import NORMS, Layer, layer_at, readers
 from basinscope.graph.structure import Node, Value
 from basinscope.objective.batch_weights import WeightedBatch
@@ -29,6 +28,7 @@ from basinscope.objective.landscape import Landscape
 from basinscope.objective.provenance import labelled
 from basinscope.weights.points import NamedWeights
 
+LEAST_EXAMPLES = 16  # On fewer, a unit may be off, or a held-out loss high, by chance.
 # Sizes are read from this many entries of a tensor at most, in float64, which does not overflow.
 _MOST_ENTRIES = 2**17
 Mask = Callable[[dict[str, Any], Tensor], Tensor | None]
@@ -114,7 +114,7 @@ class _SignalObserver:
         latest = max(before, key=lambda each: each[1].node.index, default=None)
         layer = layer_at(node) if outputs[0].numel() else None
         if layer is not None and outputs[0].is_floating_point():
-            name = _layer_name(layer, module)
+            name = layer_name(layer, module)
             self._layers.append((name, layer))
             self._latest[node.outputs[0]] = name, layer
             return _note_layer(self.tallies[name], layer, arguments[layer.reads], outputs[0])
@@ -164,7 +164,7 @@ def signals(landscape: Landscape, point: NamedWeights) -> xr.Dataset:
     return labelled(result, "signals", landscape, {point.name: point})
 
 
-def _layer_name(layer: Layer, running: str) -> str:
+def layer_name(layer: Layer, running: str) -> str:
     """The weight's module, unless the weight is tied to another's."""
     name = owner(layer.sources[0])
     return name if name.startswith(running) else running
@@ -180,7 +180,7 @@ def _note_layer(tally: _Tally, layer: Layer, read: Tensor, output: Tensor) -> Gr
         tally.squares[f"{side}_size"].append(size)
         tally.squares[f"{side}_spread"].append(spread)
     if not layer.node.arguments[layer.reads].from_weights and read.layout == torch.strided:
-        tally.features.append(_by_unit(read, layer.input_dim).cpu().double().square().mean(0))
+        tally.features.append(by_unit(read, layer.input_dim).cpu().double().square().mean(0))
     return partial(_note_gradient, tally)
 
 
@@ -195,7 +195,7 @@ def _note_activation(
         units = layer.node.outputs[0].shape[layer.output_dim]
         usual, other = (1, -1) if layer.is_convolution else (-1, 1)
         moved = output.shape[usual] != units and output.shape[other] == units
-        never = _by_unit(off, other if moved else usual).all(0)
+        never = by_unit(off, other if moved else usual).all(0)
         key = op, len(never)
         tally.observations += off.numel() // len(never)
         tally.always_off[key] = never & tally.always_off.get(key, never)
@@ -203,7 +203,7 @@ def _note_activation(
         tally.saturated[op].append(float(flat.float().mean()))
 
 
-def _by_unit(tensor: Tensor, axis: int) -> Tensor:
+def by_unit(tensor: Tensor, axis: int) -> Tensor:
     """A column for each unit, and a row for each example and position."""
     return tensor.movedim(axis, -1).flatten(0, -2)
 

@@ -1,33 +1,35 @@
-"""Problems in how a network is put together: a gradient that is cut, and a second softmax."""
+"""Trainable modules on which the loss depends, but whose gradient is cut or stays zero."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from basinscope.diagnosis.checks import dead_units, saturated_units, stuck_branch, vanishing_signal
+from basinscope.diagnosis.problems.check import Check, Symptom
 from basinscope.diagnosis.problems.observed_pass import (
     ObservedPass,
-    observed_pass,
+    batches_within,
     owner,
     owners,
 )
-from basinscope.findings.problems import Problem, layers_in_words
-from basinscope.graph.layers import layer_at, readers
+from basinscope.diagnosis.problems.specimens import network, task
+from basinscope.diagnosis.problems.subject import Subject
+from basinscope.findings.problems import layers_in_words
 from basinscope.objective.batch_weights import WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
+from basinscope.objective.landscape import Landscape
 from basinscope.weights.points import Point
 
 _NUDGE = 1e-3
+_EXPLAINING_ZERO = (dead_units, saturated_units, vanishing_signal, stuck_branch)
 
 
-def wiring_problems(
-    network: DifferentiableLoss, point: Point, weighted: WeightedBatch, *, is_blocked: bool
-) -> Iterator[Problem]:
-    """`is_blocked` says that another problem, such as dead units, explains a gradient of zero."""
-    done = observed_pass(network, weighted)
-    upstream, probe = done.upstream(), _Probe(network, point, weighted)
-    ran = {name: done.graph.weights[name] for name in network.parameters if name in done.graph.used}
+def _find(subject: Subject) -> Symptom | None:
+    done, probe = subject.first_pass, _Probe(subject.training, subject.point)
+    trainable, upstream = subject.training.layout.names, done.upstream()
+    ran = {name: done.graph.weights[name] for name in trainable if name in done.graph.used}
     unreached = [name for name in ran if name not in done.gradients]
     # The graph spares a trial for each module. It misses a value that left PyTorch and came back.
     reached = set(owners(done.gradients))
@@ -35,25 +37,24 @@ def wiring_problems(
     cut = set(seen if probe.matters(seen) else ())
     cut.update(probe.those_that_matter([name for name in unreached if name not in seen]))
     if where := owners(name for name in ran if name in cut):
-        yield Problem(
-            "no gradient",
+        return Symptom(
             where,
-            f"The loss depends on {layers_in_words(where)}, but no gradient gets there.",
-            f"Remove the detach(), no_grad() or step through NumPy after layer {_last(done, cut)}. "
-            "If that is meant, freeze the weights with requires_grad_(False).",
+            f"the loss depends on {layers_in_words(where)}, but no gradient gets there",
+            fix=f"Remove the detach(), no_grad() or step through NumPy after layer "
+            f"{_last(done, cut)}. If that is meant, freeze the weights with requires_grad_(False).",
         )
-    elif not is_blocked and done.loss != 0:
-        zero = probe.those_that_matter(probe.staying_at_zero(done.gradients))
-        if where := owners(zero):
-            yield Problem(
-                "no gradient",
-                where,
-                f"The gradient of {layers_in_words(where)} is exactly zero, although the loss "
-                "depends on them. It stays zero when the other weights take a step.",
-                "Look after them for a step function (round, sign, a comparison), or for layers "
-                "that all start at zero.",
-            )
-    yield from _softmax_twice(done)
+    if done.loss == 0 or not _without_gradient(done.gradients):
+        return None
+    if any(subject.symptom(each.CHECK) for each in _EXPLAINING_ZERO):
+        return None
+    if not (where := owners(probe.those_that_matter(probe.staying_at_zero(done.gradients)))):
+        return None
+    return Symptom(
+        where,
+        f"the gradient of {layers_in_words(where)} is exactly zero, although the loss depends "
+        "on them",
+        "It stays zero when the other weights take a step.",
+    )
 
 
 def _last(done: ObservedPass, names: set[str]) -> str:
@@ -63,8 +64,16 @@ def _last(done: ObservedPass, names: set[str]) -> str:
 class _Probe:
     """Moves some weights to see what follows, and then puts them back."""
 
-    def __init__(self, network: DifferentiableLoss, point: Point, weighted: WeightedBatch) -> None:
-        self._network, self._point, self._weighted = network, point, weighted
+    def __init__(self, landscape: Landscape, point: Point) -> None:
+        self._landscape, self._point = landscape, point
+
+    @cached_property
+    def _network(self) -> DifferentiableLoss:
+        return self._landscape.differentiable(self._point)
+
+    @cached_property
+    def _weighted(self) -> WeightedBatch:
+        return batches_within(self._network, self._landscape)[0]
 
     def staying_at_zero(self, gradients: dict[str, Tensor]) -> list[str]:
         """The parameters of modules whose gradient is zero, and is so after some steps.
@@ -116,22 +125,22 @@ def _without_gradient(gradients: dict[str, Tensor]) -> list[str]:
     return [name for name in gradients if owner(name) not in moving]
 
 
-def _softmax_twice(done: ObservedPass) -> Iterator[Problem]:
-    upstream, last_layer = done.upstream(), ""
-    for node in done.graph.nodes:
-        if layer := layer_at(node):
-            last_layer = owner(layer.sources[0])
-        if node.op == "_softmax" and any(
-            each.op == "_log_softmax" and each.outputs[0] in upstream
-            for each in readers(node.outputs[0])
-        ):
-            where = list(filter(None, [done.modules[node.index] or last_layer]))
-            yield Problem(
-                "softmax twice",
-                where,
-                f"The probabilities from {layers_in_words(where)} go into a cross-entropy that "
-                "expects logits. The loss cannot get near zero, and confident mistakes get "
-                "almost no gradient.",
-                "Remove the softmax from the model, and give the loss the logits.",
-            )
-            return
+class _Detach(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.detach()
+
+
+CHECK = Check(
+    kind="no gradient",
+    rank=20,
+    phrase="has layers that get no gradient",
+    rule="the loss depends on a trainable module, but its gradient is missing, or stays exactly "
+    "zero while the others take steps",
+    names="those modules",
+    find=_find,
+    fix="Look after them for a step function (round, sign, a comparison), or for layers that all "
+    "start at zero.",
+    broken=lambda: task(network(f=_Detach())),
+    broken_in=["a"],
+    healthy=lambda: task(network(a=nn.Linear(6, 16).requires_grad_(False), f=_Detach())),
+)

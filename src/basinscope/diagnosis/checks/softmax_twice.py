@@ -1,0 +1,46 @@
+"""Probabilities that go into a cross-entropy that expects logits."""
+
+from torch import nn
+
+from basinscope.diagnosis.problems.check import Check, Symptom
+from basinscope.diagnosis.problems.observed_pass import (
+    owner,
+)
+from basinscope.diagnosis.problems.specimens import network, task
+from basinscope.diagnosis.problems.subject import Subject
+from basinscope.findings.problems import layers_in_words
+from basinscope.graph.layers import layer_at, readers
+
+
+def _find(subject: Subject) -> Symptom | None:
+    done = subject.first_pass
+    upstream, last_layer = done.upstream(), ""
+    for node in done.graph.nodes:
+        if layer := layer_at(node):
+            last_layer = owner(layer.sources[0])
+        if node.op == "_softmax" and any(
+            each.op == "_log_softmax" and each.outputs[0] in upstream
+            for each in readers(node.outputs[0])
+        ):
+            where = list(filter(None, [done.modules[node.index] or last_layer]))
+            return Symptom(
+                where,
+                f"the probabilities from {layers_in_words(where)} go into a cross-entropy that "
+                "expects logits",
+                "The loss cannot get near zero, and confident mistakes get almost no gradient.",
+            )
+    return None
+
+
+CHECK = Check(
+    kind="softmax twice",
+    rank=90,
+    phrase="applies softmax twice",
+    rule="a softmax feeds a cross-entropy that expects logits",
+    names="its module",
+    find=_find,
+    fix="Remove the softmax from the model, and give the loss the logits.",
+    broken=lambda: task(network(end=nn.Softmax(1))),
+    broken_in=["end"],
+    healthy=lambda: task(network(end=nn.LogSoftmax(1))),
+)

@@ -1,0 +1,94 @@
+"""The network under examination: what checks may ask of it, each measured once."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property, partial
+from typing import Any
+
+import xarray as xr
+
+from basinscope.curvature.second_order.differentiable import twice_differentiable
+from basinscope.diagnosis.problems.check import Check, Symptom
+from basinscope.diagnosis.problems.observed_pass import ObservedPass, batches_within, observed_pass
+from basinscope.diagnosis.problems.signals import signals
+from basinscope.diagnosis.trees import StageResults
+from basinscope.errors import BasinscopeError, brief
+from basinscope.findings.problems import TriedFix
+from basinscope.objective.gradient_check import GradientMismatchError
+from basinscope.objective.landscape import Landscape
+from basinscope.runtime.logs import UNSUPPORTED
+from basinscope.weights.points import NamedWeights
+
+
+class Subject:
+    """One point of a landscape. `evaluated` has the loss's examples, and `subset` the checks'."""
+
+    def __init__(
+        self,
+        landscape: Landscape,
+        point: NamedWeights,
+        stages: StageResults,
+        loss_examples: int,
+        examples: int,
+    ) -> None:
+        self.landscape, self.point, self._stages = landscape, point, stages
+        self.evaluated = landscape.variant(examples=loss_examples)
+        self.subset = landscape.variant(examples=examples, held_out=False)
+        self.evaluation = self.measure("evaluation", lambda: self.evaluated.evaluate(point))
+        self.failures: dict[str, list[str]] = defaultdict(list)  # The kinds, by the reason.
+        self._symptoms: dict[str, Symptom | None] = {}
+
+    def measure(self, name: str, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
+        """A result that becomes a leaf of the tree."""
+        return self._stages.measure(name, compute)
+
+    @cached_property
+    def training(self) -> Landscape:
+        """`subset`, with batch norm as in training."""
+        training = self.subset.variant(batchnorm="batch")
+        # Some models keep a part of their graph only in training mode, which is no fault.
+        context = partial(twice_differentiable, device=training.device)
+        with suppress(GradientMismatchError):
+            network = training.differentiable(self.point, None, (training.layout.names, context))
+            training.use_mode(network.run_mode)
+        return training
+
+    @cached_property
+    def signals(self) -> xr.Dataset:
+        """The sizes of activations and gradients, and the state of the units, by layer."""
+        return self.measure("signals", lambda: signals(self.training, self.point))
+
+    @cached_property
+    def first_pass(self) -> ObservedPass:
+        """The graph, the output, the target and the gradients of one batch."""
+        network = self.training.differentiable(self.point)
+        return observed_pass(network, batches_within(network, self.training)[0])
+
+    def symptom(self, check: Check) -> Symptom | None:
+        """What a check sees. A model that it cannot run still gets the others."""
+        if check.kind not in self._symptoms:
+            self._symptoms[check.kind] = None
+            try:
+                self._symptoms[check.kind] = self._found_once(check)
+            except (BasinscopeError, *UNSUPPORTED) as error:
+                self.failures[brief(error)].append(check.kind)
+        return self._symptoms[check.kind]
+
+    def _found_once(self, check: Check) -> Symptom | None:
+        job, key = self.landscape.job, f"symptom of {check.kind}"
+        if (stored := job.recall(key)) is not None:
+            return _symptom_from(stored)
+        leaves = len(self._stages.results)
+        symptom = check.find(self)
+        # One that measured a leaf runs again on resuming, which puts the stored leaf in the tree.
+        if len(self._stages.results) == leaves:
+            job.record(key, asdict(symptom) if symptom else {})
+        return symptom
+
+
+def _symptom_from(fields: dict[str, Any]) -> Symptom | None:
+    if not fields:
+        return None
+    return Symptom(**fields | {"tried": fields["tried"] and TriedFix(**fields["tried"])})
