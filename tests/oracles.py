@@ -48,12 +48,20 @@ def _flat_gradient(value, parameters, **options):
 
 
 def dense_hessian(case, state=None, batchnorm="keep"):
-    """Row by row, in the order of the trainable parameters."""
+    """The gradient of each entry of the gradient, in the order of the trainable parameters."""
     model = plain_model(case, state, batchnorm)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with sdpa_kernel(SDPBackend.MATH):
         gradient = _flat_gradient(_loss(case, model, batchnorm), parameters, create_graph=True)
-    return torch.stack([_flat_gradient(entry, parameters, retain_graph=True) for entry in gradient])
+    units = torch.eye(len(gradient), dtype=gradient.dtype)
+    blocks = torch.autograd.grad(
+        gradient, parameters, units, is_grads_batched=True, allow_unused=True
+    )
+    columns = [
+        units.new_zeros(len(units), parameter.numel()) if block is None else block
+        for parameter, block in zip(parameters, blocks, strict=True)
+    ]
+    return torch.cat([each.reshape(len(units), -1) for each in columns], dim=1)
 
 
 def mixed(states, coefficients):
