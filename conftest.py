@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import random
 from types import SimpleNamespace
 
@@ -31,6 +32,14 @@ def steady_stopwatch():
     with pytest.MonkeyPatch.context() as patch:
         for module in (autotuning, strategies):
             patch.setattr(module, "time", clock)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """Only a power cut would show the difference."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
         yield
 
 
