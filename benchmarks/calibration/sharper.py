@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 import basinscope as bs
-from basinscope.diagnosis import comparison
+from basinscope.diagnosis import planning
 from benchmarks.calibration.populations import CASES, Case, cnn
 
 State = dict[str, Tensor]
@@ -63,8 +63,8 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     options = parser.parse_args()
     print(f"| Model | Calls on few examples | Calls on 1,024 | No interval |\n{'|---' * 4}|")
-    # The plane would take most of the time, and has no part in the call.
-    with mock.patch.object(comparison, "_plane"):
+    # A fine plane would take most of the time, and has no part in the call.
+    with mock.patch.object(planning, "grid_for", return_value={"points": 3}):
         called = [row(name, CASES[name], options.draws, options.seed) for name in options.models]
     print(f"\nOne was called sharper in {np.mean(called):.1%} of {np.size(called)} draws.")
 

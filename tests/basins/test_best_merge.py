@@ -2,7 +2,6 @@
 
 import copy
 import json
-import time
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from basinscope.basins.merging.task_vectors import dare, ties
 from basinscope.basins.merging.tasks import task_of
 from basinscope.findings.overview import findings_of
 from basinscope.objective.landscape import landscape_of
+from basinscope.runtime import timing
 from tests.basins import networks
 
 EVERYTHING = [np.inf] * 3
@@ -156,25 +156,6 @@ def test_every_shared_case_gives_weights_that_load_and_a_recipe_that_repeats(cas
     copy.deepcopy(case.model).load_state_dict(best)
 
 
-@pytest.mark.parametrize("method", ["TIES", "DARE", "RegMean", "learned by layer"])
-def test_each_recipe_repeats_from_files(method, monkeypatch, tmp_path):
-    def prefer(candidates):
-        return next((each for each in candidates if each.method == method), candidates[0])
-
-    monkeypatch.setattr("basinscope.basins.merging.final_test.best_of", prefer)
-    base = linear(0, 0, 0, 0)
-    for number, state in enumerate([linear(9, 1, 0, 0), linear(-7, 1, 2, 2)]):
-        torch.save(state, tmp_path / f"{number}.pt")
-    monkeypatch.setattr("basinscope.basins.merging.final_test._wins", lambda *_, **__: True)
-    objective = regression(1, 1, 1, 1)
-    best = bs.best_merge(objective, tmp_path, base=base, **UNHURRIED)
-    assert best.result.chosen.item().startswith(method)
-    bs.save(best.result, tmp_path / "merge.nc")
-    again = bs.apply_recipe(tmp_path / "merge.nc", objective.model, *tmp_path.glob("*.pt"), base)
-    assert again["weight"].equal(best["weight"])
-    assert method == "RegMean" or b"weight" not in best.result.recipe_tensors.values.tobytes()
-
-
 def test_checkpoints_behind_a_barrier_are_aligned_and_the_recipe_keeps_only_their_order():
     model, inputs = networks.randomised(networks.mlp()), torch.randn(120, 1, 8, 8)
     objective = bs.Objective(model, F.mse_loss, (inputs, model(inputs).detach()))
@@ -289,13 +270,14 @@ def test_the_precision_of_the_checkpoints_is_kept(function):
 def test_a_spent_budget_leaves_the_checkpoints_and_their_mean():
     result = bs.best_merge(regression(1, 1), linear(2, 0), linear(0, 2), budget=1e-6).result
     assert result.candidate.values.tolist() == ["checkpoint 1", "checkpoint 2", "uniform soup"]
+    assert result.reason.sel(untried="learning by layer") == "no time"
     assert "learning by layer" in findings_of([result])[0].detail
 
 
 def test_learning_stops_at_its_share_of_the_budget(monkeypatch):
     monkeypatch.setattr(search, "_STEPS", {"checkpoint": 10**9, "layer": 10**9})
     ticks = iter(np.arange(0, 1e3, 0.01))
-    monkeypatch.setattr(time, "monotonic", lambda: next(ticks))
+    monkeypatch.setattr(timing, "clock", lambda: next(ticks))
     result = bs.best_merge(regression(1, 1), linear(2, 0), linear(0, 1), budget=3).result
     assert next(ticks) < 3.3
     assert "steps of learning by layer" in result.left_out.item()

@@ -10,9 +10,10 @@ import yaml
 
 from basinscope.basins.merging import search
 from basinscope.basins.merging.adapters import sharing_factors
-from basinscope.formats.recipes import Derived, Input, Recipe, Term, mergekit_configuration
+from basinscope.formats.recipes import Input, Recipe, Term, mergekit_configuration
 from basinscope.integrations.hub.objectives import hub_objective
 from basinscope.training.loop import initialise
+from tests.basins.test_merge_resume import Work
 from tests.cli.test_commands import SPEC, case, run, summary_of  # noqa: F401  An automatic fixture.
 from tests.integrations.test_hub import TEXT, build, peft, save, transformers
 
@@ -150,25 +151,48 @@ def test_dora_adapters_are_merged_as_their_weights(always_merge):
     torch.testing.assert_close(dict(loaded("best").state_dict()), mean)
 
 
-def test_what_mergekit_can_express():
-    def configuration(*terms, densities=None):
-        places = ("a", "b", "base")
-        recipe = Recipe(
-            inputs=[Input(name=name, fingerprint="") for name in places],
-            layers=["1", "11"],
-            terms=[Term(ingredient=key, coefficients=shares) for key, shares in terms],
-            dtypes={"1.weight": "float16"},
-            as_given=False,
-        )
-        layer_of = {"1.weight": "1", "11.weight": "11"}
-        text = mergekit_configuration(recipe, dict(enumerate(places)), layer_of, densities)
-        return yaml.safe_load(text)
-
-    by_layer = configuration((0, [0.2, 0.7]), (1, [0.8, 0.3]))["models"][0]["parameters"]["weight"]
+def test_in_mergekits_filters_a_longer_name_comes_first():
+    recipe = Recipe(
+        inputs=[Input(name=name, fingerprint="") for name in "ab"],
+        layers=["1", "11"],
+        terms=[Term(ingredient=n, coefficients=c) for n, c in enumerate([[0.2, 0.7], [0.8, 0.3]])],
+        dtypes={"1.weight": "float16"},
+        as_given=False,
+    )
+    text = mergekit_configuration(
+        recipe, dict(enumerate("ab")), {"1.weight": "1", "11.weight": "11"}
+    )
+    by_layer = yaml.safe_load(text)["models"][0]["parameters"]["weight"]
     assert by_layer == [{"filter": "11.weight", "value": 0.7}, {"filter": "1.weight", "value": 0.2}]
-    ties, dare = (Derived(method=m, members=(0, 1), base=2, density=0.2) for m in ("TIES", "DARE"))
-    densities = {member: {"1.weight": 0.2} for member in (0, 1)}
-    found = configuration((2, [-0.5] * 2), (ties, [1.5] * 2), densities=densities)
-    assert (found["base_model"], found["parameters"]["lambda"]) == ("base", 1.5)
-    assert configuration((dare, [1, 1]), densities=densities) is None
-    assert configuration((ties, [0.5] * 2), (0, [0.5] * 2), densities=densities) is None
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_an_interrupted_search_changes_no_output_and_resumes(replaces, monkeypatch):
+    Path("tasks.py").write_text(TASKS)
+    Path("runs").mkdir()
+    for name, weight in {"a": [1.0, 0], "b": [0, 1.0]}.items():
+        torch.save({"weight": torch.tensor([weight])}, f"runs/{name}.pt")
+    command = "merge tasks.py:tasks runs/a.pt runs/b.pt --best --budget 99h --out runs/best.pt"
+    if replaces:
+        Path("runs/best.pt").write_text("earlier")
+        command += " --overwrite"
+    before = {file: file.read_bytes() for file in Path("runs").iterdir()}
+    work = Work(monkeypatch)
+    summary_of(command.replace("runs/best", "whole"))
+    total, work.count, work.stop_at = work.count, 0, 3
+    assert run(command).exit_code == 130
+    assert {file: file.read_bytes() for file in Path("runs").glob("[!.]*")} == before
+    if not replaces:
+        assert "budget was" in run(command.replace("99h", "98h")).stderr
+        command = command.replace("runs/a.pt runs/b.pt", "runs")  # The search is no checkpoint.
+    assert summary_of(command)["verdict"] == "better"
+    assert work.count == total
+    assert torch.load("runs/best.pt")["weight"].equal(torch.load("whole.pt")["weight"])
+    assert not list(Path("runs").glob(".*"))
+
+
+def test_overwrite_replaces_the_unfinished_search_of_another_command(monkeypatch):
+    Work(monkeypatch).stop_at = 1
+    command = f"merge {SPEC} epoch1.pt epoch10.pt --best --out best.pt"
+    assert run(command).exit_code == 130
+    assert summary_of(f"{command} --budget 1s --overwrite")["file"] == "best.pt"

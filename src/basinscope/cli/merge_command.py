@@ -61,6 +61,7 @@ def merge(
 ) -> str:
     """Average checkpoints into one, or with --best find their best merge."""
     from basinscope.cli.merge_files import MergeFile, MergeFolder
+    from basinscope.formats.ownership import OtherWorkError
 
     time = options.TimeBudget(budget or "5m")
     if best and recipe:
@@ -104,8 +105,18 @@ def merge(
     for landscape in objective.values():
         landscape.seconds_spent = time.spent()
     chosen: Any = {"base": start, "metric": metric or "loss", "maximize": maximize}
-    merged = bs.best_merge(objective, *given, budget=time.seconds, **chosen)
-    files = {"Saved": out, **output.write(merged, merged.result)}
+    with output.stored_search() as stored:
+        search = partial(
+            bs.best_merge, objective, *given, budget=time.seconds, out=stored, **chosen
+        )
+        try:
+            merged = search()
+        except OtherWorkError:  # --overwrite is also needed to resume a merge that replaces one.
+            if not overwrite:
+                raise
+            merged = search(overwrite=True)
+        del merged.result.attrs["identity"], merged.result.attrs["complete"]
+        files = {"Saved": out, **output.write(merged, merged.result)}
     return _best_summary(merged.result, files, as_json)
 
 

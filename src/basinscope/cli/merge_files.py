@@ -1,9 +1,11 @@
 """Where a merge goes: a checkpoint with its recipe and report beside it, or a folder of all."""
 
 import re
+import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,6 +58,15 @@ class MergeOutput(ABC):
     def write(self, state: Mapping[str, Any], search: xr.Dataset | None) -> dict[str, Path]:
         """Write the weights, and the files of the search that found them. Returns those."""
 
+    @contextmanager
+    def stored_search(self) -> Iterator[Path]:
+        """The `out` of the search. It is a draft, which goes once the merge is written."""
+        target = atomic.real_path(self.out)
+        file = _place_for(target) / f"{atomic.DRAFT_PREFIX}{target.name}.search.nc"
+        yield file
+        file.unlink(missing_ok=True)
+        shutil.rmtree(file.with_name(f"{file.name}.resume"), ignore_errors=True)
+
     def _write_search(self, search: xr.Dataset, files: Mapping[str, Path]) -> None:
         from basinscope.reporting.page import report
 
@@ -63,6 +74,11 @@ class MergeOutput(ABC):
         if _MERGEKIT in files:
             atomic.write_text(search["mergekit"].item(), files[_MERGEKIT])
         report(search, files[_REPORT], title="The best merge")
+
+
+def _place_for(target: Path) -> Path:
+    """For drafts. A folder that exists may be a mount point, into which nothing can be renamed."""
+    return target if target.is_dir() else target.parent
 
 
 def _names_for(search: xr.Dataset | None) -> list[str]:
@@ -161,8 +177,7 @@ class MergeFolder(MergeOutput):
 
     def write(self, state: Mapping[str, Any], search: xr.Dataset | None) -> dict[str, Path]:
         target, names = atomic.real_path(self.out), _names_for(search)
-        # A folder that exists may be a mount point, into which nothing can be renamed.
-        place = target if target.exists() else target.parent
+        place = _place_for(target)
         with atomic.reporting_failure(self.out):
             place.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=atomic.DRAFT_PREFIX, dir=place) as temporary:

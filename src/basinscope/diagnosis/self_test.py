@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import basinscope as bs
 from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
+from basinscope.jobs.stages import NO_TIME
 from basinscope.runtime.devices import choose_device
 from basinscope.runtime.progress import track
 from basinscope.runtime.switches import ignoring_warnings, seeded
@@ -61,8 +62,9 @@ def _monitored(objective: bs.Objective, _other: Any) -> Any:
 def _merge_scores(objective: bs.Objective, other: Any) -> Any:
     """Of the two checkpoints. A search that fails on the device is an error."""
     result = bs.best_merge(objective, None, other, budget=60).result
-    if "(" in (left_out := result["left_out"].item()):
-        raise BasinscopeError(f"It could not try {left_out}.")
+    for name, reason in zip(result["untried"].values, result["reason"].values, strict=True):
+        if reason != NO_TIME:
+            raise BasinscopeError(f"It could not try {name}: {reason}")
     return result["score"][:2]
 
 

@@ -11,6 +11,10 @@ OTHER_OUTPUT = "Choose another output, or replace it with overwrite=True (--over
 _NEVER = "Nothing is written onto itself, even with overwrite. Choose another output."
 
 
+class OtherWorkError(BasinscopeError):
+    """The output of a job holds something that the job cannot resume."""
+
+
 def require_replaceable(
     path: PathLike,
     own: str | Callable[[Path], bool],

@@ -10,14 +10,14 @@ from pydantic import BaseModel
 class Derived(BaseModel, frozen=True):
     """An ingredient that is made of checkpoints, and is no weighted sum of them."""
 
-    method: Literal["TIES", "DARE", "RegMean", "REPAIR"]
+    method: str  # What its family `derives`.
     members: tuple[int, ...]
     base: int | None = None
     density: float = 1.0
     seed: int = 0
 
     def __str__(self) -> str:
-        return self.method + f" at density {self.density:g}" * (self.density < 1)
+        return f"{self.method} at density {self.density:g}" if self.density < 1 else self.method
 
 
 # A checkpoint goes by its position, and the base comes last.
@@ -62,21 +62,22 @@ def mergekit_configuration(
     recipe: Recipe,
     places: Mapping[int, str],
     layer_of: Mapping[str, str],
-    densities: Mapping[int, Mapping[str, float]] | None = None,
+    method: dict[str, object] | None = None,
 ) -> str:
     """The YAML that makes the same weights, or "" if mergekit has no method for them.
 
     `places` says where mergekit finds each input, and `layer_of` has every name of each tensor.
-    TIES needs `densities`, for each member and tensor.
+    All but a weighted sum need the `method` that their family gives.
     """
-    method = _linear(recipe, places, layer_of) or (densities and _ties(recipe, places, densities))
+    method = method or _linear(recipe, places, layer_of)
     if not method:
         return ""
     (dtype,) = set(recipe.dtypes.values())
     return yaml.safe_dump(method | {"dtype": "float32", "out_dtype": dtype}, sort_keys=False)
 
 
-def _by_tensor(values: Mapping[str, float]) -> object:
+def by_tensor(values: Mapping[str, float]) -> object:
+    """A parameter of mergekit that has a value for each tensor."""
     if len(set(values.values())) == 1:
         return next(iter(values.values()))
     # The first filter that is part of a name wins.
@@ -92,29 +93,6 @@ def _linear(
         if not isinstance(term.ingredient, int):
             return {}
         by_layer = dict(zip(recipe.layers, term.coefficients, strict=True))
-        weight = _by_tensor({name: by_layer[layer] for name, layer in layer_of.items()})
+        weight = by_tensor({name: by_layer[layer] for name, layer in layer_of.items()})
         models.append({"model": places[term.ingredient], "parameters": {"weight": weight}})
     return {"merge_method": "linear", "models": models, "parameters": {"normalize": False}}
-
-
-def _ties(
-    recipe: Recipe, places: Mapping[int, str], densities: Mapping[int, Mapping[str, float]]
-) -> dict[str, object]:
-    """DARE has no counterpart, since mergekit would drop other entries."""
-    for term in recipe.terms:
-        ties = term.ingredient
-        if isinstance(ties, int) or ties.method != "TIES" or ties.base is None:
-            continue
-        only_base = all(other.ingredient in (ties, ties.base) for other in recipe.terms)
-        if only_base and len(set(term.coefficients)) == 1:
-            models = [
-                {"model": places[index], "parameters": {"density": _by_tensor(densities[index])}}
-                for index in ties.members
-            ]
-            return {
-                "merge_method": "ties",
-                "base_model": places[ties.base],
-                "models": models,
-                "parameters": {"weight": 1.0, "normalize": True, "lambda": term.coefficients[0]},
-            }
-    return {}

@@ -300,6 +300,7 @@ KINDS = {
         + on("ingredient", ingredient="a checkpoint, or a merge such as TIES")
         + on("layer", layer="the modules whose parameters differ")
         + on("", left_out="what was not tried", recipe="JSON: what `apply_recipe` computes")
+        + on("untried", RECENT, untried="each part of that", reason='why: "no time", or an error')
         + on("byte", recipe_tensors="safetensors: unit orders, and tensors fitted on data")
         + on("", mergekit="YAML: the same merge for mergekit, or empty")
         + on("", NOT_EXPORTED, mergekit_note="why that is empty"),

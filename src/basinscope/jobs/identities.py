@@ -2,13 +2,12 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from basinscope.batches.fingerprints import fingerprint
-from basinscope.errors import BasinscopeError
-from basinscope.formats.ownership import OTHER_OUTPUT
+from basinscope.formats.ownership import OTHER_OUTPUT, OtherWorkError
 from basinscope.formats.summaries import to_json
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import named_scalars
@@ -24,18 +23,25 @@ _FORMER_DEFAULTS = {"rise": 0.1}
 
 
 def identity_of(
-    landscape: Landscape,
+    tasks: Sequence[Landscape],
     kind: str,
     weights: Mapping[str, Point],
     options: Mapping[str, Any],
 ) -> dict[str, Any]:
-    point = next(iter(weights.values()))
+    first, *others = (_of_task(task, next(iter(weights.values()))) for task in tasks)
+    first["settings"] |= options
+    digests = [(name, fingerprint(each.values())) for name, each in weights.items()]
+    identity = {"kind": kind, "weights": digests, **first}
+    if others:
+        identity["other tasks"] = others
+    return dict(json.loads(to_json(identity)))
+
+
+def _of_task(landscape: Landscape, point: Point) -> dict[str, Any]:
     few = landscape.variant(examples=_PROBE_EXAMPLES)
     probe = named_scalars(few.measure(point))
     cut_matters = landscape.batchnorm == "batch" and landscape.has_batchnorm
-    identity = {
-        "kind": kind,
-        "weights": [(name, fingerprint(each.values())) for name, each in weights.items()],
+    return {
         "data": landscape.data.fingerprint,
         "held-out data": landscape.held_out and landscape.held_out.fingerprint,
         "trainable": fingerprint(landscape.layout.names),
@@ -45,17 +51,15 @@ def identity_of(
             "the objective's seed": landscape.seed,
             "recorded values": sorted(probe),
             **({"random draws": "by batch"} if landscape.replica.mode.draws else {}),
-            **options,
         },
         "probe": {name: probe[name] for name in ("loss", *landscape.task.metrics)},
         "rounding": _ROUNDING * default_threshold(few, point, probe["loss"]),
     }
-    return dict(json.loads(to_json(identity)))
 
 
 def require_same(stored: Mapping[str, Any], given: Mapping[str, Any], out: Path) -> None:
     if differences := _differences(stored, given):
-        raise BasinscopeError(f"{out} holds other work: {'; '.join(differences)}. {OTHER_OUTPUT}")
+        raise OtherWorkError(f"{out} holds other work: {'; '.join(differences)}. {OTHER_OUTPUT}")
 
 
 def _differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
@@ -63,26 +67,34 @@ def _differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[st
         return [f"it is of kind {stored['kind']!r}, not {given['kind']!r}"]
     before, now = ([digest for _, digest in each["weights"]] for each in (stored, given))
     changed = [name for i, (name, d) in enumerate(given["weights"]) if before[i : i + 1] != [d]]
-    found = [f"the weights differ ({', '.join(changed[:3]) or 'their number'})"] * (before != now)
-    found += [
-        f"the {key} differs" for key in ("data", "held-out data") if stored[key] != given[key]
-    ]
+    found = _task_differences(stored, given)
+    others = zip(stored.get("other tasks", ()), given.get("other tasks", ()), strict=False)
+    for number, pair in enumerate(others, start=2):
+        found += [f"in task {number}, {each}" for each in _task_differences(*pair)]
+    if before != now:
+        found.insert(0, f"the weights differ ({', '.join(changed[:3]) or 'their number'})")
+    return found or _probe_differences(stored, given)
+
+
+def _task_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    found = [f"the {key} differs" for key in ("data", "held-out data") if stored[key] != given[key]]
     if stored.get("trainable", given["trainable"]) != given["trainable"]:  # Older jobs lack it.
         found.append("other parameters are frozen")
     for key in stored["settings"] | given["settings"]:
         was, wanted = stored["settings"].get(key), given["settings"].get(key)
         if was != wanted and not (wanted is None and was == _FORMER_DEFAULTS.get(key)):
             found.append(f"{key} was {was!r} and is now {wanted!r}")
-    return found or _probe_differences(stored["probe"], given["probe"], given["rounding"] or 0)
+    return found
 
 
-def _probe_differences(
-    stored: Mapping[str, Any], given: Mapping[str, Any], rounding: float
-) -> list[str]:
-    for name in given:
-        then, now = (math.inf if each[name] is None else each[name] for each in (stored, given))
-        slack = rounding if name == "loss" else 1e-6
-        if not math.isclose(then, now, rel_tol=_PROBE_TOLERANCE, abs_tol=slack):
-            what = "the model or the loss" if name == "loss" else f"the metric {name!r}"
-            return [f"{what} differs (a sample gave {then:.6g}, now {now:.6g})"]
+def _probe_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    tasks = ([each, *each.get("other tasks", ())] for each in (stored, given))
+    for old, new in zip(*tasks, strict=True):
+        for name in new["probe"]:
+            values = old["probe"][name], new["probe"][name]
+            then, now = (math.inf if value is None else value for value in values)
+            slack = (new["rounding"] or 0) if name == "loss" else 1e-6
+            if not math.isclose(then, now, rel_tol=_PROBE_TOLERANCE, abs_tol=slack):
+                what = "the model or the loss" if name == "loss" else f"the metric {name!r}"
+                return [f"{what} differs (a sample gave {then:.6g}, now {now:.6g})"]
     return []

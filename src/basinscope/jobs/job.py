@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from basinscope.batches.fingerprints import fingerprint
 from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import CLOSE_READERS, DRAFT_PREFIX, PathLike, put_in_place, remove
 from basinscope.formats.marks import result_attributes
-from basinscope.formats.ownership import OTHER_OUTPUT, is_vacant
+from basinscope.formats.ownership import OTHER_OUTPUT, OtherWorkError, is_vacant
 from basinscope.formats.results import Result, load
 from basinscope.jobs.identities import identity_of, require_same
 from basinscope.jobs.product_cache import StoredProducts
@@ -43,10 +43,10 @@ T = TypeVar("T")
 
 _PREVIEW_SECONDS = 5.0
 _STAGES_MARK, _STAGE_FILES = "stages of version 2", re.compile(r"[0-9a-f]{16}\.(nc|pt)")
-_JOURNAL, _BATCHES, _LOCK = "journal", "batches.pt", "lock"
+_JOURNAL, _BATCHES, _LOCK = "journal", "batches", "lock"
 # All that a job writes in its folder. Whatever else lies there is someone else's.
 _OWN_FILES = re.compile(
-    rf"{_JOURNAL}|{_BATCHES}|next\.nc|[0-9a-f]{{16}}(-\d+)?\.(nc|pt)|{re.escape(DRAFT_PREFIX)}.*"
+    rf"{_JOURNAL}|{_BATCHES}(-\d+)?\.pt|next\.nc|[0-9a-f]{{16}}(-\d+)?\.(nc|pt)|{re.escape(DRAFT_PREFIX)}.*"
 )
 
 
@@ -151,17 +151,23 @@ class StoredJob(Job):
                 with attempt(f"a preview in {self._out}", PermissionError):
                     draft.replace(self._out)
 
-    def run(self, landscape: Landscape, work: Callable[[Landscape], R]) -> R:
-        choices = self._journal.under("choice ")
+    def run(self, tasks: list[Landscape], work: Callable[[list[Landscape]], R]) -> R:
         try:
-            with landscape.choices.stored(choices, lambda k, v: self.record(f"choice {k}", v)):
-                result = work(landscape.within(self))
+            with ExitStack() as stack:
+                for number, task in enumerate(tasks):
+                    prefix = f"task {number} choice " if number else "choice "
+                    record = partial(self._record_under, prefix)
+                    stack.enter_context(task.choices.stored(self._journal.under(prefix), record))
+                result = work([task.within(self) for task in tasks])
             self.publish(result, complete=True)
             return result
         except KeyboardInterrupt as interrupt:
             shown = f", and {self._out} shows it" if self._out.exists() else ""
             interrupt.add_note(f"The work so far is kept{shown}. Run the same again to resume.")
             raise
+
+    def _record_under(self, prefix: str, key: str, value: Any) -> None:
+        self.record(prefix + key, value)
 
     def _file(self, name: str, suffix: str) -> Path:
         return self._journal.path.with_name(fingerprint([name]) + suffix)
@@ -210,15 +216,27 @@ def run_job(
     **run: Unpack[RunOptions],
 ) -> R:
     """`work(objective)`, stored in `out` if that is given. A job within one shares its journal."""
+    return run_tasks([landscape], kind, weights, options, lambda tasks: work(tasks[0]), **run)
+
+
+def run_tasks(
+    tasks: list[Landscape],
+    kind: str,
+    weights: Mapping[str, Point],
+    options: Mapping[str, Any],
+    work: Callable[[list[Landscape]], R],
+    **run: Unpack[RunOptions],
+) -> R:
+    """As `run_job`, for several objectives of the same weights."""
     if unknown := run.keys() - RunOptions.__optional_keys__:
         raise TypeError(f"{kind}() got an unexpected keyword argument {unknown.pop()!r}")
-    address = run.get("ray")
+    address, outer = run.get("ray"), tasks[0].job
     # Ranks would plan by their own clocks, so they cannot share the products of a job.
-    with alone(), nullcontext(landscape.job.pool) if address is None else Pool.at(address) as pool:
-        if not landscape.job.stores:
-            landscape = landscape.within(Job(pool))
+    with alone(), nullcontext(outer.pool) if address is None else Pool.at(address) as pool:
+        if not outer.stores:
+            tasks = [task.within(Job(pool)) for task in tasks]
         if (name := run.get("out")) is None:
-            return work(landscape)
+            return work(tasks)
         out = Path(name).expanduser().resolve()
         if out.exists() and not out.is_file():
             what = "a folder" if out.is_dir() else "not a regular file"
@@ -230,8 +248,8 @@ def run_job(
         identify = partial(identity_of, kind=kind, weights=weights, options=options)
         # The ranks of one launch run the same script, so they wait and find the work done.
         with locked(folder / _LOCK, out, wait=launched_rank() is not None):
-            result = _stored(landscape, identify, work, output, folder, overwrite)
-            _clear(folder, keep=_BATCHES)
+            result = _stored(tasks, identify, work, output, folder, overwrite)
+            _clear(folder, keep_batches=True)
             return result
 
 
@@ -246,17 +264,18 @@ def _require_no_input(out: Path) -> None:
         )
 
 
-def _clear(folder: Path, *, keep: str) -> None:
+def _clear(folder: Path, *, keep_batches: bool) -> None:
     # The journal goes first: whatever lies there without one is cleared by the next job.
     for file in sorted(folder.iterdir(), key=lambda file: file.name != _JOURNAL):
-        if file.name != keep and _OWN_FILES.fullmatch(file.name):
+        is_kept = keep_batches and file.name.startswith(_BATCHES)
+        if not is_kept and _OWN_FILES.fullmatch(file.name):
             file.unlink()
 
 
 def _stored(
-    landscape: Landscape,
-    identify: Callable[[Landscape], dict[str, Any]],
-    work: Callable[[Landscape], R],
+    tasks: list[Landscape],
+    identify: Callable[[list[Landscape]], dict[str, Any]],
+    work: Callable[[list[Landscape]], R],
     output: Output,
     folder: Path,
     overwrite: bool,
@@ -265,10 +284,11 @@ def _stored(
     begun = None if overwrite else journal.get("identity")
     earlier = None if overwrite or (begun and journal.get("overwrites")) else _earlier_result(out)
     known = ([begun] if begun else []) + ([] if earlier is None else [_identity_in(earlier, out)])
+    files = [folder / (f"{_BATCHES}-{n}.pt" if n else f"{_BATCHES}.pt") for n in range(len(tasks))]
     if known:
-        landscape = with_stored_batches(landscape, folder / _BATCHES)
-        landscape = with_stored_head(landscape, known[0])
-    identity = identify(landscape)
+        tasks = list(map(with_stored_batches, tasks, files))
+        tasks[0] = with_stored_head(tasks[0], known[0])
+    identity = identify(tasks)
     for each in known:
         require_same(each, identity, out)
     if earlier is not None and earlier.attrs.get("complete") == 1:
@@ -277,17 +297,18 @@ def _stored(
     if begun:
         say(f"Resuming {out}.")
         _discard_older_stages(journal)
-        return StoredJob(output, journal, landscape.job.pool).run(landscape, work)
+        return StoredJob(output, journal, tasks[0].job.pool).run(tasks, work)
     if known:
         say(f"{folder} has lost its journal, so {out} is computed from the start.")
-    _clear(folder, keep=_BATCHES if known else "")
+    _clear(folder, keep_batches=bool(known))
     if not known:
-        store_batches(landscape, folder / _BATCHES)
-    job = StoredJob(output, Journal(folder / _JOURNAL), landscape.job.pool)
+        for task, file in zip(tasks, files, strict=True):
+            store_batches(task, file)
+    job = StoredJob(output, Journal(folder / _JOURNAL), tasks[0].job.pool)
     job.record("overwrites", overwrite)
     job.record(_STAGES_MARK, True)
     job.record("identity", identity)  # From here on there is a job to resume.
-    return job.run(landscape, work)
+    return job.run(tasks, work)
 
 
 def _discard_older_stages(journal: Journal) -> None:
@@ -304,7 +325,7 @@ def _identity_in(result: Result, out: Path) -> Any:
         identity = json.loads(result.attrs["identity"])
         if {"kind", "weights", "data", "held-out data", "settings", "probe"} <= set(identity):
             return identity
-    raise BasinscopeError(f"{out} exists, and no resumable call wrote it. {OTHER_OUTPUT}")
+    raise OtherWorkError(f"{out} exists, and no resumable call wrote it. {OTHER_OUTPUT}")
 
 
 def _earlier_result(out: Path) -> Result | None:
@@ -313,4 +334,4 @@ def _earlier_result(out: Path) -> Result | None:
     try:
         return load(out)
     except BasinscopeError as error:
-        raise BasinscopeError(f"{error}\n{OTHER_OUTPUT}") from error
+        raise OtherWorkError(f"{error}\n{OTHER_OUTPUT}") from error

@@ -130,8 +130,8 @@ class Runner:
         examples = self.steps[stage].examples if stage in self.steps else self.available
         try:
             stage.run(Allowance(examples, units, self._stopwatch(stage)))
-        except OutOfTime:
-            self.left_out.append(LeftOut(f"the rest of {stage.words or stage.name}"))
+        except OutOfTime as rest:
+            self.left_out.append(LeftOut(f"{rest} of {stage.words or stage.name}"))
         except stage.forgives as error:
             self._leave_out(
                 stage, str(error) if isinstance(error, BasinscopeError) else brief(error)

@@ -21,7 +21,7 @@ class LeftOut:
 
 
 class OutOfTime(Exception):
-    """Ends a stage that has used its share of the time. What it has done so far stands."""
+    """Ends a stage that has used its time. Its work stands, and the message says what it lacks."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Allowance:
 
     def require_time(self) -> None:
         if self.time_used() >= 1:
-            raise OutOfTime
+            raise OutOfTime("the rest")
 
     def while_time_lasts(self, items: Iterable[T]) -> Iterator[T]:
         """The first is given in any case."""

@@ -11,8 +11,8 @@ import torch
 
 from basinscope.batches import nested
 from basinscope.batches.frozen import FrozenData, count
-from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
-from basinscope.jobs.identities import OTHER_OUTPUT
+from basinscope.errors import BasinscopeWarning, brief
+from basinscope.formats.ownership import OTHER_OUTPUT, OtherWorkError
 from basinscope.jobs.store import write
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import Array
@@ -47,7 +47,7 @@ def with_stored_batches(landscape: Landscape, file: Path) -> Landscape:
     try:
         stored = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # A damaged file fails in any of a dozen ways.
-        raise BasinscopeError(f"{file} is damaged ({brief(error)}). {OTHER_OUTPUT}") from error
+        raise OtherWorkError(f"{file} is damaged ({brief(error)}). {OTHER_OUTPUT}") from error
     drawn = _splits(landscape)
     if [_width(split.blocks[0].content) for split in drawn] != [len(s[0][0]) for s in stored]:
         return landscape

@@ -1,22 +1,24 @@
 """The best merge of some checkpoints: searched on some examples, and tested on others."""
 
 import json
-import time
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from basinscope.basins.merging.adapters import folded
+from basinscope.basins.merging.checkpoints import Checkpoints
+from basinscope.basins.merging.families import FAMILIES, Family
 from basinscope.basins.merging.final_test import final_test
 from basinscope.basins.merging.ingredients import Ingredients
-from basinscope.basins.merging.mergekit import for_mergekit
 from basinscope.basins.merging.reading import Reader, listed
-from basinscope.basins.merging.recipes import beyond_formula, packed
-from basinscope.basins.merging.search import SINGLE, Candidate, Search, expected_candidates
+from basinscope.basins.merging.recipes import apply_recipe
+from basinscope.basins.merging.search import ScoredMerge, Search
 from basinscope.basins.merging.tasks import (
     PARTS,
+    Metric,
     Task,
     landscapes_of,
     metric_named,
@@ -24,18 +26,22 @@ from basinscope.basins.merging.tasks import (
     task_of,
 )
 from basinscope.basins.symmetry.alignment import ExplainedStateDict
-from basinscope.batches.fingerprints import fingerprint
 from basinscope.errors import BasinscopeError, BasinscopeWarning
-from basinscope.formats.recipes import Input, Recipe, Term
+from basinscope.formats.atomic import PathLike
+from basinscope.formats.recipes import Input
+from basinscope.jobs.job import run_tasks
+from basinscope.jobs.runner import Runner
+from basinscope.jobs.stages import Allowance, LeftOut, Stage
 from basinscope.objective.landscape import Landscape, ObjectiveLike
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import positive_number
 from basinscope.runtime.progress import track
-from basinscope.slices.mixtures import require_mixable
-from basinscope.weights.points import Point, Weights, distinct_names, is_finite
+from basinscope.runtime.timing import Budget
+from basinscope.weights.points import Weights
 
 # The shares of the budget for scoring candidates, for their statistics, and for the final test.
 _CHOOSING, _STATISTICS, _TESTING = 0.35, 0.2, 0.1
+_FORGIVEN = RuntimeError, BasinscopeError  # Such as no memory for a gradient.
 
 
 def best_merge(
@@ -45,6 +51,8 @@ def best_merge(
     budget: float = 300,
     metric: str = "loss",
     maximize: bool | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> ExplainedStateDict:
     """Search for the best merge of some checkpoints, and test it against the best of them.
 
@@ -75,6 +83,10 @@ def best_merge(
         What to choose by: "loss", "accuracy", or one of the objective's `metrics`.
     maximize
         Whether more of the metric is better. It is needed for your own metrics only.
+    out
+        A netCDF file for the `result`. Work is stored as it finishes, and the same call resumes.
+    overwrite
+        Whether to start afresh, and replace whatever `out` holds.
 
     Returns
     -------
@@ -88,131 +100,123 @@ def best_merge(
     >>> best = bs.best_merge(objective, initial, first, second)
     >>> model.load_state_dict(best)
     <All keys matched successfully>
-    >>> bool(best.result.gain_low <= best.result.gain <= best.result.gain_high)
-    True
+    >>> best.result.checkpoint.size
+    3
     """
     landscapes = landscapes_of(objective)
     first = next(iter(landscapes.values()))
-    deadline = time.monotonic() + positive_number("budget", budget) - first.seconds_spent
+    seconds = positive_number("budget", budget)
+    time = Budget(seconds, first.device, spent=first.seconds_spent + _TESTING * seconds)
     chosen_by, given = metric_named(metric, maximize), listed(checkpoints, but=base)
     if len(given) < 2:
         raise BasinscopeError(
             f"best_merge needs two or more checkpoints and got {len(given)}. "
             "Pass them one by one, or pass the folder that holds them."
         )
-    count, given = len(given), given + [base] * (base is not None)
-    names = distinct_names(given, [*(f"checkpoint {n + 1}" for n in range(count)), "base"])
+    count = len(given)
+    if base is not None:
+        given.append(base)
     reader = Reader(first.model, first.device)
     with Ingredients(reader.names, reader.parameters) as ingredients:
-        inputs, usable = _read(reader, ingredients, given, names, count)
-        readable = {index: names[index] for index in usable}
-        for task, landscape in landscapes.items():
-            landscape.unsaved |= reader.unsaved
-            landscapes[task] = _between(landscape, ingredients, readable, count)
-        first = next(iter(landscapes.values()))
-        work = expected_candidates(len(given), base is not None)
-        tasks = _tasks(list(landscapes.values()), ingredients.point(usable[0]), work, budget)
-        search = Search(ingredients, tasks, chosen_by)
-        search.base = count if count in usable else None
-        fresh = first.has_batchnorm and first.batchnorm != "keep"
-        for index in track(usable, "Scoring the checkpoints"):
-            first.check(ingredients.point(index))
-            search.add_single(index, inputs[index].name, fresh=fresh)
-        _require_two(search, inputs, usable)
-        search.run(deadline - _TESTING * budget)
-        winner, tested = final_test(search, reader)
-        point = search.point(winner.mixture, winner.fresh)
-        if winner.method == SINGLE and not winner.fresh:
-            reader.dtypes.clear()  # It goes back exactly as it came.
-            index = next(i for i, single in search.singles.items() if single is winner)
-            point = reader.read(given[index], note=True)
-        recipe = _recipe(winner, ingredients, inputs, reader)
-        tensors = beyond_formula(
-            recipe,
-            reader,
-            given,
-            lambda i: ingredients.point(i) if i in search.aligned else None,
-            point,
+        read = Checkpoints(given, count, reader, ingredients)
+        for name, landscape in landscapes.items():
+            landscapes[name] = read.between(landscape)
+        read.require_two(read.usable)
+        for landscape in landscapes.values():  # What would fail in the job would leave it behind.
+            few = task_of(landscape, [0, 0, 0]).choose
+            chosen_by.of([few.measure(ingredients.point(read.usable[0]))[""]])
+        options = {"metric": metric, "maximize": chosen_by.maximize, "budget": budget}
+        options["base"] = base is not None
+        state: dict[str, Any] = {}
+
+        def work(tasks: list[Landscape]) -> xr.Dataset:
+            search, left_out = _searched(read, tasks, chosen_by, time)
+            winner, tested = final_test(search, reader)
+            point, replay = read.with_recipe(search, winner)
+            state.update(reader.state_dict(point, reader.dtypes))
+            found = xr.merge(
+                [
+                    _scores(search, list(landscapes), left_out),
+                    tested,
+                    _coefficients(search, winner, read.inputs),
+                    replay,
+                ]
+            )
+            found = labelled(found, "best_merge", tasks[0], options=options)
+            found.attrs["weights"] = json.dumps(
+                {each.name: each.fingerprint for each in read.inputs}
+            )
+            return found
+
+        identity = options | {"the tasks": list(landscapes), "the finite checkpoints": read.usable}
+        result = run_tasks(
+            list(landscapes.values()),
+            "best_merge",
+            read,
+            identity,
+            work,
+            out=out,
+            overwrite=overwrite,
         )
-        result = xr.merge(
-            [_scores(search, list(landscapes)), tested, _coefficients(search, winner, inputs)]
-        ).assign(for_mergekit(recipe, tensors, ingredients, reader, given))
-    result = result.assign(
-        aligned=("checkpoint", np.isin(range(len(given)), search.aligned)),
-        recipe=recipe.model_dump_json(),
-        recipe_tensors=("byte", packed(tensors)),
-    ).assign_coords(checkpoint=[each.name for each in inputs])
-    options = {"metric": metric, "maximize": chosen_by.maximize, "budget": budget}
-    result = labelled(result, "best_merge", first, options=options | {"base": base is not None})
-    result.attrs["weights"] = json.dumps({each.name: each.fingerprint for each in inputs})
-    return ExplainedStateDict(reader.state_dict(point, reader.dtypes), lambda: result)
+    # A search that was complete already is replayed.
+    return ExplainedStateDict(state or apply_recipe(result, first.model, given), lambda: result)
 
 
-def _read(
-    reader: Reader, ingredients: Ingredients, given: list[Weights], names: list[str], count: int
-) -> tuple[list[Input], list[int]]:
-    """Each checkpoint's record, and which are finite. The first `count` set the precision."""
-    inputs, usable = [], []
-    for index in track(range(len(given)), "Reading"):
-        point = reader.read(given[index], note=index < count)
-        inputs.append(Input(name=names[index], fingerprint=fingerprint(point.values())))
-        if all(is_finite(point[name]) for name in reader.parameters):
-            ingredients.add(index, folded(point, reader.model))
-            usable.append(index)
-    if not usable:
-        raise BasinscopeError(
-            "Every checkpoint holds NaN or infinity. Use some from before training diverged."
-        )
-    return inputs, usable
-
-
-def _between(
-    landscape: Landscape, ingredients: Ingredients, names: dict[int, str], base: int
-) -> Landscape:
-    """As `between`, but a checkpoint at a time. Only the fine-tunes show what was frozen."""
-    first, *others = names
-    for other in others:
-        require_mixable(landscape, {names[i]: ingredients.point(i) for i in (first, other)})
-    tuned = [index for index in names if index != base] or [base]
-    return landscape.with_frozen_norms(map(ingredients.point, tuned))
-
-
-def _require_two(search: Search, inputs: list[Input], usable: list[int]) -> None:
-    broken = ", ".join(each.name for i, each in enumerate(inputs) if i not in search.singles)
-    if len(search.checkpoints) < 2:
-        raise BasinscopeError(
-            f"The weights or the score of {broken} are not finite, which leaves nothing to merge. "
-            "Use checkpoints from before training diverged, and check the data for NaN."
-        )
-    if broken:
+def _searched(
+    read: Checkpoints, landscapes: list[Landscape], metric: Metric, budget: Budget
+) -> tuple[Search, list[LeftOut]]:
+    """Score each checkpoint, and then each family of merges within its share of the time."""
+    first, ingredients = landscapes[0], read.ingredients
+    search = Search(ingredients, _tasks(read, landscapes, budget.seconds), metric)
+    search.base = read.base
+    fresh = first.has_batchnorm and first.batchnorm != "keep"
+    for index in track(read.usable, "Scoring the checkpoints"):
+        first.check(ingredients.point(index))
+        search.add_single(index, read.inputs[index].name, fresh=fresh)
+    if broken := read.require_two(search.singles):
         message = f"Left out {broken}: the weights or the score are not finite."
-        warnings.warn(message, BasinscopeWarning, stacklevel=3)
+        warnings.warn(message, BasinscopeWarning, stacklevel=2)
+    if len(landscapes) > 1:
+        search.weigh_tasks()
+    runner = Runner(first, budget)
+    if search.base is None:
+        runner.add(Stage("alignment", search.align, share=12, forgives=_FORGIVEN))
+    runner.add(*(_stage(family, search) for family in FAMILIES))
+    runner.run()
+    return search, runner.left_out
 
 
-def _tasks(landscapes: Sequence[Landscape], point: Point, work: int, budget: float) -> list[Task]:
-    """With as many examples as the budget can score `work` candidates on."""
-    tasks = []
-    for landscape in landscapes:
-        examples = budget / len(landscapes) / seconds_per_example(landscape, point)
-        fit = _STATISTICS / work if landscape.has_batchnorm else 0.1
-        most = [examples * share for share in (fit, _CHOOSING / work, _TESTING / 6)]
-        tasks.append(task_of(landscape, most))
-    return tasks
+def _stage(family: Family, search: Search) -> Stage:
+    title = family.title or family.name
 
+    def run(allowed: Allowance) -> None:
+        with search.turn_of(family.name, title):
+            family.candidates(search, allowed)
 
-def _recipe(
-    winner: Candidate, ingredients: Ingredients, inputs: list[Input], reader: Reader
-) -> Recipe:
-    return Recipe(
-        inputs=inputs,
-        layers=ingredients.layers,
-        terms=[Term(ingredient=k, coefficients=c.tolist()) for k, c in winner.mixture.items()],
-        dtypes={name: str(dtype).removeprefix("torch.") for name, dtype in reader.dtypes.items()},
-        as_given=winner.method == SINGLE,
+    return Stage(
+        title,
+        run,
+        share=family.share,
+        optional=family.optional,
+        when=lambda: family.applies(search),
+        forgives=_FORGIVEN if family.optional else (),
     )
 
 
-def _scores(search: Search, names: list[str]) -> xr.Dataset:
+def _tasks(read: Checkpoints, landscapes: Sequence[Landscape], budget: float) -> list[Task]:
+    """With as many examples as the budget can score the expected candidates on."""
+    candidates = 3 * len(read.inputs) + (10 if read.base is None else 45)
+    tasks, point = [], read.ingredients.point(read.usable[0])
+    for number, landscape in enumerate(landscapes):
+        timing = partial(seconds_per_example, landscape, point)
+        seconds = landscape.job.remember(f"seconds per example {number}", timing)
+        fit = _STATISTICS / candidates if landscape.has_batchnorm else 0.1
+        shares = (fit, _CHOOSING / candidates, _TESTING / 6)
+        tasks.append(task_of(landscape, [budget / len(landscapes) / seconds * s for s in shares]))
+    return tasks
+
+
+def _scores(search: Search, names: list[str], left_out: list[LeftOut]) -> xr.Dataset:
     scores = np.array([each.scores for each in search.candidates])
     examples = [[getattr(task, part).examples for part in PARTS] for task in search.tasks]
     return xr.Dataset(
@@ -221,13 +225,19 @@ def _scores(search: Search, names: list[str]) -> xr.Dataset:
             "score": ("candidate", (search.score_weights * scores).mean(1)),
             "method": ("candidate", [each.method for each in search.candidates]),
             "examples": (("task", "part"), examples),
-            "left_out": "; ".join(search.left_out),
+            "left_out": "; ".join(map(str, left_out)),
+            "reason": ("untried", np.array([each.reason for each in left_out], str)),
         },
-        {"candidate": [each.name for each in search.candidates], "task": names, "part": [*PARTS]},
+        {
+            "candidate": [each.name for each in search.candidates],
+            "task": names,
+            "part": [*PARTS],
+            "untried": np.array([each.name for each in left_out], str),
+        },
     )
 
 
-def _coefficients(search: Search, winner: Candidate, inputs: list[Input]) -> xr.Dataset:
+def _coefficients(search: Search, winner: ScoredMerge, inputs: list[Input]) -> xr.Dataset:
     """Those of the layers in which the checkpoints' parameters differ."""
     ingredients = search.ingredients
     moving = ingredients.parameters.intersection(ingredients.moving)

@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from basinscope.basins.merging.reading import Reader
-from basinscope.basins.merging.search import SINGLE, Candidate, Search, best_of
+from basinscope.basins.merging.search import SINGLE, ScoredMerge, Search, best_of
 from basinscope.basins.merging.tasks import as_loss
 from basinscope.linalg.sampling import Estimate
 from basinscope.objective.gains import mean_gain
@@ -15,14 +15,14 @@ from basinscope.training import trials
 from basinscope.weights.points import Point
 
 
-def final_test(search: Search, reader: Reader) -> tuple[Candidate, xr.Dataset]:
+def final_test(search: Search, reader: Reader) -> tuple[ScoredMerge, xr.Dataset]:
     """The candidate to return, and the evidence."""
     tasks, measure = search.tasks, partial(as_loss, search.metric)
     single = min(search.singles.values(), key=lambda candidate: candidate.rank)
     merge = best_of([each for each in search.candidates if each.method != SINGLE])
     specialists = [search.singles[index] for index in search.specialists()]
 
-    def as_returned(candidate: Candidate) -> Point:
+    def as_returned(candidate: ScoredMerge) -> Point:
         """In that precision, which also rounds an adapter that was folded."""
         point = search.point(candidate.mixture, candidate.fresh)
         if search.base is not None and candidate is search.singles.get(search.base):
@@ -55,7 +55,7 @@ def _wins(gain: Estimate, was_chosen: bool) -> bool:
     return gain.low > 0 or (gain.value > 0 and was_chosen)
 
 
-def _finalists(finalists: list[list[Candidate]], found: list[list[Measurement]]) -> xr.Dataset:
+def _finalists(finalists: list[list[ScoredMerge]], found: list[list[Measurement]]) -> xr.Dataset:
     tables: dict[str, Any] = {"finalist_name": [[each.name for each in row] for row in finalists]}
     for name in ("test_score", "test_loss", "test_accuracy"):
         if all(name in each.scalars for row in found for each in row):

@@ -55,7 +55,7 @@ class Ingredients:
         """Keep `point`, in place of any that had this key."""
         self._first, offsets = self._first or point, {}
         for name, tensor in point.items():
-            if equal(tensor, self._first[name]):
+            if equal(tensor.to(self._first[name].device), self._first[name]):
                 continue
             if tensor.layout != torch.strided:
                 raise BasinscopeError(

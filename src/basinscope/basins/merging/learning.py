@@ -4,8 +4,7 @@ These are the learned soup of Wortsman et al. (2022) and, with labels, the layer
 coefficients of Yang et al. (2024).
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, count
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -52,14 +51,18 @@ class CoefficientLearner:
         moves = zip(self._keys, steps, strict=True)
         return {key: step + rest * self._start.get(key, 0) for key, step in moves}
 
-    def step(self, rate: float) -> None:
-        """One step of Adam on a minibatch of each task. One that diverges changes nothing."""
+    def slopes(self, number: int) -> list[list[float]]:
+        """The loss's gradient by the coefficients, on the minibatch of that number of each task."""
         mixture, gradients = self.mixture(), dict[str, Tensor]()
         weights = {name: self._ingredients.mixed(name, mixture) for name in self._names}
         for task, factor in zip(self._tasks, self._task_weights, strict=True):
-            for name, gradient in task.gradients(weights).items():
+            for name, gradient in task.gradients(weights, number).items():
                 gradients[name] = factor * gradient + gradients.get(name, 0)
-        slopes = self._products(gradients) * self._scales
+        return (self._products(gradients) * self._scales).tolist()
+
+    def step(self, found: list[list[float]], rate: float) -> None:
+        """One step of Adam down those slopes. One that diverges changes nothing."""
+        slopes = torch.tensor(found, dtype=torch.float64)
         if slopes.isfinite().all():
             # Adam's epsilon has the units of the gradient, so those are divided out.
             self._unit = self._unit or float(slopes.abs().max())
@@ -81,7 +84,7 @@ class CoefficientLearner:
 
 
 class _Minibatches:
-    """The gradient of one task, on its next batch."""
+    """The gradient of one task, on one batch at a time."""
 
     def __init__(self, landscape: Landscape, point: Point, names: list[str], size: int) -> None:
         landscape = landscape.variant(batchnorm="batch")
@@ -91,15 +94,16 @@ class _Minibatches:
         self._tensors = {name: network.tensors[name].requires_grad_() for name in names}
         fits = landscape.evaluator().batch_weights.batch_size or size
         self._batches = network.weighted_batches(min(fits, size))
-        random = np.random.default_rng(landscape.seed)
-        epochs = (random.permutation(len(self._batches)) for _ in count())
-        self._order: Iterator[int] = chain.from_iterable(epochs)
+        self._random, self._order = np.random.default_rng(landscape.seed), list[int]()
 
-    def gradients(self, weights: Point) -> Point:
+    def gradients(self, weights: Point, number: int) -> Point:
+        """Batches are numbered from 1, and shuffled anew for each epoch."""
+        while len(self._order) < number:
+            self._order += self._random.permutation(len(self._batches)).tolist()
         with torch.no_grad():
             for name, tensor in self._tensors.items():
                 tensor.copy_(weights[name])
-        network, batch = self._network, self._batches[next(self._order)]
+        network, batch = self._network, self._batches[self._order[number - 1]]
         with torch.enable_grad(), network.running():
             loss = network.loss(batch) * len(self._batches) + network.penalty()
             if not loss.requires_grad:

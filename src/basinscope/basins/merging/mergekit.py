@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from basinscope.basins.merging.families import family_of
 from basinscope.basins.merging.ingredients import Ingredients, layer_name
 from basinscope.basins.merging.reading import Reader, hub_place
-from basinscope.basins.merging.task_vectors import largest
 from basinscope.errors import BasinscopeError
 from basinscope.formats.recipes import Derived, Recipe, mergekit_configuration
 from basinscope.weights.checkpoints import load_weights
@@ -42,8 +42,8 @@ def for_mergekit(
     obstacle = _obstacle(recipe, stored, ingredients, reader, places)
     if obstacle is None:
         layer_of = {name: layer_name(own) for name, own in reader.first_name.items()}
-        densities = _densities(recipe, ingredients, reader)
-        if configuration := mergekit_configuration(recipe, places, layer_of, densities):
+        method = _family_form(recipe, ingredients, reader, places)
+        if configuration := mergekit_configuration(recipe, places, layer_of, method):
             return {"mergekit": configuration}
     return {"mergekit": "", "mergekit_note": obstacle or "mergekit has no method for this merge"}
 
@@ -93,21 +93,14 @@ def _read_otherwise(place: str, index: int, ingredients: Ingredients, reader: Re
     return next((name for name in reader.names if name not in same), None)
 
 
-def _densities(
-    recipe: Recipe, ingredients: Ingredients, reader: Reader
-) -> dict[int, dict[str, float]]:
-    """For each member of TIES and each tensor, the density at which mergekit keeps what we keep.
-
-    We keep every entry that ties at the cut, and mergekit keeps int(density · size) of them.
-    """
-    densities: dict[int, dict[str, float]] = {}
-    for ties in (term.ingredient for term in recipe.terms):
-        if not isinstance(ties, Derived) or ties.method != "TIES" or ties.base is None:
-            continue
-        for member in ties.members:
-            for name, own in reader.first_name.items():
-                vector = ingredients.tensor(member, own) - ingredients.tensor(ties.base, own)
-                kept = int(largest(vector, ties.density).sum())
-                share = (kept + 0.5) / max(vector.numel(), 1)
-                densities.setdefault(member, {})[name] = min(share, 1.0)
-    return densities
+def _family_form(
+    recipe: Recipe, ingredients: Ingredients, reader: Reader, places: Mapping[int, str]
+) -> dict[str, object] | None:
+    """For a recipe of one derived ingredient and its base, at one scale in all layers."""
+    for term in recipe.terms:
+        derived, scales = term.ingredient, set(term.coefficients)
+        if isinstance(derived, Derived) and (form := family_of(derived).mergekit):
+            only_base = all(other.ingredient in (derived, derived.base) for other in recipe.terms)
+            if only_base and len(scales) == 1:
+                return form(ingredients, derived, scales.pop(), places, reader.first_name)
+    return None

@@ -15,9 +15,9 @@ import xarray as xr
 from torch import Tensor, nn
 
 from basinscope.basins.merging.adapters import folded
+from basinscope.basins.merging.families import family_of, without_data
 from basinscope.basins.merging.ingredients import Ingredients
 from basinscope.basins.merging.reading import Reader, listed
-from basinscope.basins.merging.task_vectors import without_data
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.errors import BasinscopeError, brief
 from basinscope.formats.recipes import Derived, Recipe
@@ -123,7 +123,11 @@ def _unpacked(result: xr.Dataset | str | os.PathLike[str]) -> tuple[Recipe, dict
         )
     try:
         tensors = safetensors.torch.load(dataset["recipe_tensors"].values.tobytes())
-        return Recipe.model_validate_json(dataset["recipe"].item()), tensors
+        recipe = Recipe.model_validate_json(dataset["recipe"].item())
+        for term in recipe.terms:
+            if isinstance(term.ingredient, Derived):
+                family_of(term.ingredient)
+        return recipe, tensors
     except (ValueError, KeyError, safetensors.SafetensorError) as error:
         raise BasinscopeError(
             f"{label} has a recipe that is damaged, or from a newer basinscope: {brief(error)}"

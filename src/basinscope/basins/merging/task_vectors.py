@@ -3,33 +3,22 @@
 A task vector is a checkpoint less the base from which it was fine-tuned.
 """
 
-from collections.abc import Iterable
-from zlib import crc32
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from basinscope.basins.merging.ingredients import Ingredients
-from basinscope.formats.recipes import Derived
-from basinscope.weights.points import Point
+from basinscope.formats.recipes import Derived, by_tensor
 
-
-def without_data(ingredients: Ingredients, derived: Derived) -> Point:
-    """TIES and DARE at a scale of 1. Of the others, which need data, the mean that they amend."""
-    point = ingredients.at(ingredients.soup(derived.members))
-    if derived.base is None:
-        return point
-    for name in filter(ingredients.parameters.__contains__, ingredients.moving):
-        base = ingredients.tensor(derived.base, name)
-        vectors = (ingredients.tensor(member, name) - base for member in derived.members)
-        if derived.method == "TIES":
-            point[name] = base + ties(vectors, derived.density)
-        else:
-            point[name] = base + dare(
-                vectors, derived.density, [derived.seed, crc32(name.encode())]
-            )
-    return point
+# What is added to one tensor of the base, given the task vectors and that tensor's name.
+Formula = Callable[[Iterable[Tensor], Derived, str], Tensor]
+# mergekit's method for an ingredient at a scale, given where it finds each checkpoint, and for
+# each name of a tensor the one that it goes by.
+MergekitForm = Callable[
+    [Ingredients, Derived, float, Mapping[int, str], Mapping[str, str]], dict[str, object]
+]
 
 
 def ties(vectors: Iterable[Tensor], density: float) -> Tensor:
@@ -41,6 +30,34 @@ def ties(vectors: Iterable[Tensor], density: float) -> Tensor:
         sums, counts = signed + sums, (signed != 0) + counts
     positive, negative = sums / counts.clamp(min=1)
     return torch.where(sums.sum(0) >= 0, positive, negative)
+
+
+def ties_for_mergekit(
+    ingredients: Ingredients,
+    derived: Derived,
+    scale: float,
+    places: Mapping[int, str],
+    first_name: Mapping[str, str],
+) -> dict[str, object]:
+    """We keep every entry that ties at the cut, and mergekit keeps int(density · size) of them.
+
+    So each tensor gets the density at which it keeps what we keep.
+    """
+    assert derived.base is not None
+    models = []
+    for member in derived.members:
+        densities = {}
+        for name, own in first_name.items():
+            vector = ingredients.tensor(member, own) - ingredients.tensor(derived.base, own)
+            kept = int(largest(vector, derived.density).sum())
+            densities[name] = min((kept + 0.5) / max(vector.numel(), 1), 1.0)
+        models.append({"model": places[member], "parameters": {"density": by_tensor(densities)}})
+    return {
+        "merge_method": "ties",
+        "base_model": places[derived.base],
+        "models": models,
+        "parameters": {"weight": 1.0, "normalize": True, "lambda": scale},
+    }
 
 
 def largest(vector: Tensor, density: float) -> Tensor:
