@@ -25,6 +25,7 @@ def noisy(model, size=0.05):
 
 
 def fine_tunes():
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2))
     objective = bs.Objective(model, F.mse_loss, (torch.randn(60, 4), torch.randn(60, 2)))
     tuned = [noisy(model) for _ in range(3)]
@@ -34,8 +35,10 @@ def fine_tunes():
 
 
 def trained_apart():
+    """Their outputs are too small, so that repair, which enlarges those of the mean, helps."""
+    torch.manual_seed(0)
     model, inputs = networks.randomised(networks.mlp()), torch.randn(60, 1, 8, 8)
-    objective = bs.Objective(model, F.mse_loss, (inputs, model(inputs).detach()))
+    objective = bs.Objective(model, F.mse_loss, (inputs, 1.3 * model(inputs).detach()))
     return objective, [noisy(model, 0.02), networks.shuffle_chain(noisy(model, 0.02), 1)], None
 
 
@@ -52,7 +55,6 @@ def winning(family, monkeypatch):
     )
     monkeypatch.setattr(final_test, "best_of", prefer)
     monkeypatch.setattr(final_test, "_wins", lambda *_, **__: True)
-    torch.manual_seed(0)
     for objective, checkpoints, base in (build() for build in (fine_tunes, trained_apart)):
         merged = bs.best_merge(objective, *checkpoints, base=base, budget=1e6)
         if family.name in merged.result.method:

@@ -33,6 +33,7 @@ MOST_COPIES = {
     "surface": (2, lambda case: bs.surface(case.objective(), points=3, directions="hessian")),
     "connect": (2, pair(bs.connect, steps=2, points=3)),
     "inspect": (2, lambda case: bs.inspect(case.objective(), budget=1)),
+    "best_merge": (2, pair(bs.best_merge, budget=1)),
     "compare": (3, pair(bs.compare, budget=1)),
 }
 

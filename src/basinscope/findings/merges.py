@@ -131,9 +131,14 @@ def _other_scores(result: xr.Dataset) -> list[str]:
 
 def _caveats(result: xr.Dataset) -> list[str]:
     aligned, left_out = int(result["aligned"].sum()), result["left_out"].item()
-    return [
-        f"{aligned} of the checkpoints had to be aligned first." * bool(aligned),
-        f"Not tried, for lack of time unless a cause is given: {left_out}." * bool(left_out),
-        "If the checkpoints were trained on the objective's data, so are these figures: give it "
-        "validation data." * ("held_out" not in result.attrs),
-    ]
+    caveats = []
+    if aligned:
+        caveats.append(f"{aligned} of the checkpoints had to be aligned first.")
+    if left_out:
+        caveats.append(f"Not tried, for lack of time unless a cause is given: {left_out}.")
+    if "held_out" not in result.attrs:
+        caveats.append(
+            "If the checkpoints were trained on the objective's data, so are these figures: give "
+            "it validation data."
+        )
+    return caveats

@@ -178,11 +178,11 @@ def _searched(
         warnings.warn(message, BasinscopeWarning, stacklevel=2)
     if len(landscapes) > 1:
         search.weigh_tasks()
-    runner = Runner(first, budget)
-    if search.base is None:
-        runner.add(Stage("alignment", search.align, share=12, forgives=_FORGIVEN))
-    runner.add(*(_stage(family, search) for family in FAMILIES))
-    runner.run()
+    with Runner(first, budget) as runner:
+        if search.base is None:
+            runner.add(Stage("alignment", search.align, share=12, forgives=_FORGIVEN))
+        runner.add(*(_stage(family, search) for family in FAMILIES))
+        runner.run()
     return search, runner.left_out
 
 
