@@ -3,7 +3,7 @@
 import torch
 
 import basinscope as bs
-from basinscope.objective.job import Job
+from basinscope.objective.base_job import Job
 from tests.cases import CASES
 
 

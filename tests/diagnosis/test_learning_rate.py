@@ -21,7 +21,7 @@ from basinscope.diagnosis.learning_rate.rounds import notch_of
 from basinscope.diagnosis.learning_rate.search import Search
 from basinscope.findings.overview import findings_of
 from basinscope.jobs import ray_parcels
-from basinscope.objective.job import Job
+from basinscope.objective.base_job import Job
 from basinscope.objective.landscape import landscape_of
 from basinscope.objective.measurement import Measurement
 from basinscope.training import schedules

@@ -23,7 +23,7 @@ from basinscope.cli.app import app
 from basinscope.cli.options import Source
 from basinscope.jobs import ray_parcels, ray_pools
 from basinscope.jobs.ray_clusters import loopback_only
-from basinscope.objective.job import Job
+from basinscope.objective.base_job import Job
 from basinscope.objective.landscape import landscape_of
 from basinscope.studies.runner import run_study
 from benchmarks import kills

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
-from basinscope.objective.job import Job
+from basinscope.objective.base_job import Job
 from basinscope.objective.landscape import landscape_of
 from basinscope.training.parts import Parts
 from basinscope.training.runs import Descent, Run

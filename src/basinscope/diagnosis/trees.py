@@ -11,7 +11,7 @@ import xarray as xr
 from basinscope.findings.finding import Finding
 from basinscope.formats.summaries import to_json
 from basinscope.jobs.runner import Runner
-from basinscope.objective.job import Job
+from basinscope.objective.base_job import Job
 from basinscope.objective.provenance import FORMAT_VERSION, KIND
 
 

@@ -30,7 +30,7 @@ from basinscope.jobs.ranks import alone
 from basinscope.jobs.ray_pools import Pool
 from basinscope.jobs.store import Journal, SavePacer, locked, recall, write
 from basinscope.jobs.stored_batches import store_batches, with_stored_batches, with_stored_head
-from basinscope.objective.job import Job
+from basinscope.objective.base_job import Job
 from basinscope.objective.landscape import Landscape
 from basinscope.runtime.launches import launched_rank
 from basinscope.runtime.logs import attempt

@@ -18,13 +18,13 @@ from basinscope.batches.objects import all_tensors
 from basinscope.errors import BasinscopeError
 from basinscope.objective import autotuning
 from basinscope.objective.autotuning import TuningChoices
+from basinscope.objective.base_job import Job
 from basinscope.objective.batchnorm import MODES, require_statistics, same_statistics, tensor_name
 from basinscope.objective.copies import unwrapped
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.evaluator import Evaluator
 from basinscope.objective.gradient_check import Context, differentiable_mode
 from basinscope.objective.guard import faithful_mode
-from basinscope.objective.job import Job
 from basinscope.objective.measurement import Measurement, named_scalars
 from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.observations import sketch
