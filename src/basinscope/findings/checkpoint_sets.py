@@ -42,7 +42,7 @@ def set_findings(relations: Sequence[Relation], *, recomputed: bool) -> list[Fin
     advice = f"Leave {listed(others)} out of an average." if others else SAFE
     if len(others) >= len(good):
         advice = f"Average only within one basin, as with {listed(good)}."
-    return [answer, Finding("Averaging", advice, REESTIMATE * recomputed, tone)]
+    return [answer, Finding("Averaging", advice, REESTIMATE if recomputed else "", tone)]
 
 
 def worth_averaging(relations: Sequence[Relation]) -> list[str]:

@@ -55,7 +55,7 @@ class Problem:
     Examples
     --------
     >>> dead = first | {"1.bias": first["1.bias"] - 100}
-    >>> bs.summary(bs.inspect(objective, dead, budget=1)).problems[0].where
+    >>> bs.summary(bs.inspect(objective, dead, stages=["problems"])).problems[0].where
     ['1']
     """
 
@@ -70,7 +70,8 @@ def problems_of(result: xr.Dataset | xr.DataTree) -> Iterator[Problem]:
     for fields in json.loads(result.attrs.get("problems", "[]")):
         if tried := fields.pop("tried", None):
             # JSON has no NaN.
-            tried = TriedFix(**{k: math.nan if v is None else v for k, v in tried.items()})
+            change, *numbers = (tried[key] for key in ("change", "gain", "low", "high"))
+            tried = TriedFix(change, *(math.nan if each is None else each for each in numbers))
         yield Problem(**fields, tried=tried)
 
 
@@ -86,6 +87,8 @@ def trial_in_words(tried: TriedFix | None) -> str:
         return "The fix is the usual remedy, and was not tried."
     said = f"This fix was tried: {tried.change}."
     interval = f"95% interval {number(tried.low)} to {number(tried.high)}"
+    if not math.isfinite(tried.gain):
+        return f"{said} A run diverged, so there is no gain to give."
     if math.isnan(tried.low):
         return f"{said} Its gain in loss is {number(tried.gain)}, with no interval."
     if tried.low > 0:

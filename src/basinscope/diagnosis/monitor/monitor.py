@@ -226,10 +226,9 @@ class Monitor:
 
         Returns
         -------
-        list of dict
-            Each has its `step`; its `kind`, which is "instability", "dead units", "no gradient",
-            "stalled layer" or "not finite"; `where`, a list of module names; and `evidence` and
-            `fix` in words.
+        list of Alarm
+            Its `kind` is "instability", "dead units", "no gradient", "stalled layer" or
+            "not finite".
 
         Examples
         --------
@@ -238,7 +237,7 @@ class Monitor:
         >>> _ = nn.init.constant_(next(model.parameters()), float("nan"))
         >>> with warnings.catch_warnings(action="ignore"):
         ...     record = monitor.step()
-        >>> [(alarm["step"], alarm["kind"]) for alarm in monitor.alarms]
+        >>> [(alarm.step, alarm.kind) for alarm in monitor.alarms]
         [(1, 'not finite')]
         """
         return list(self._alarms)
@@ -335,9 +334,9 @@ class Monitor:
     def _resume(self, earlier: xr.Dataset, files: MonitorFiles) -> None:
         rows = earlier.to_dataframe().to_dict("index")
         self._records = {int(step): row for step, row in rows.items() if step < self.steps}
-        self._alarms = [alarm for alarm in alarms_of(earlier) if alarm["step"] <= self.steps]
+        self._alarms = [alarm for alarm in alarms_of(earlier) if alarm.step <= self.steps]
         for alarm in self._alarms:
-            files.spare(min((s for s in files.kept if s >= alarm["step"]), default=self.steps))
+            files.spare(min((s for s in files.kept if s >= alarm.step), default=self.steps))
         if self._watch:
             self._watch.resume(earlier, self.steps)
 
@@ -433,7 +432,7 @@ class Monitor:
 
     def _log(self, record: Record, alarms: Sequence[Alarm]) -> None:
         finite = {f"basinscope/{k}": float(v) for k, v in record.items() if math.isfinite(v)}
-        finite |= {f"basinscope/alarm/{alarm['kind'].replace(' ', '_')}": 1.0 for alarm in alarms}
+        finite |= {f"basinscope/alarm/{alarm.kind.replace(' ', '_')}": 1.0 for alarm in alarms}
         for log in self._loggers:
             log(finite, self.steps)
         if self._writer is not None:
@@ -446,7 +445,7 @@ class Monitor:
 
 
 def _in_words(alarm: Alarm) -> str:
-    return f"Step {alarm['step']}, {alarm['kind']}: {alarm['evidence']} {alarm['fix']}"
+    return f"Step {alarm.step}, {alarm.kind}: {alarm.evidence} {alarm.fix}"
 
 
 def _affordable_examples(footprint: Footprint) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Any
 
 import xarray as xr
 
@@ -64,7 +65,7 @@ class ProblemSearch:
         loss = float(self._stages.results["evaluation"]["loss"])
         trials = FixTrials(Parts.dealt(training, examples), self._point, loss, steps)
 
-        def fields(check: Check) -> dict[str, object]:
+        def fields(check: Check) -> dict[str, Any]:
             tried = trials.tried(check, self._found[check])
             return asdict(tried) if tried else {}
 

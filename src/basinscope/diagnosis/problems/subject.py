@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -91,4 +91,4 @@ class Subject:
 def _symptom_from(fields: dict[str, Any]) -> Symptom | None:
     if not fields:
         return None
-    return Symptom(**fields | {"tried": fields["tried"] and TriedFix(**fields["tried"])})
+    return replace(Symptom(**fields), tried=fields["tried"] and TriedFix(**fields["tried"]))
