@@ -200,7 +200,9 @@ def test_the_table_by_depth_agrees_with_autograd():
 @pytest.mark.parametrize("name", ["an infinite bias", "a root of zero", "detach", "dead in place"])
 def test_a_broken_network_gets_a_report_without_good_news(name, tmp_path):
     build, kind, _ = BROKEN[name]
-    tree = bs.inspect(build(), budget=1e5, out=tmp_path / "tree.nc")
+    tree = bs.inspect(
+        build(), stages=["problems", "convergence"], budget=1e5, out=tmp_path / "tree.nc"
+    )
     worst, findings = bs.summary(tree).problems[0], bs.summary(tree).findings
     assert (worst.kind, findings[0].action) == (kind, worst.fix)
     assert not any(each.tone == "good" or "training" in each.action for each in findings[1:])
@@ -252,9 +254,14 @@ def test_the_steps_of_a_trial_are_not_counted_as_the_gain_of_a_fix():
     assert trials.tried(idle, Symptom([], "")).gain == 0
 
 
-def test_a_frozen_layer_is_not_changed_to_try_a_fix():
+@pytest.mark.parametrize("obstacle", ["frozen", "a norm"])
+def test_a_fix_that_cannot_reach_the_fault_is_not_tried(obstacle):
     model = net(b_bias=lambda bias: bias.fill_(-9))
-    model.b.requires_grad_(False)
+    if obstacle == "frozen":
+        model.b.requires_grad_(False)
+    else:
+        model.g = nn.Sequential(nn.LayerNorm(16), nn.ReLU())
+        model.g[0].bias.data -= 9
     found = with_fixes(on(model))
     assert (found.problems[0].kind, found.problems[0].tried) == ("dead units", None)
     assert "was not tried" in found.findings[0].detail
@@ -262,7 +269,8 @@ def test_a_frozen_layer_is_not_changed_to_try_a_fix():
 
 def test_a_resumed_search_keeps_its_leaves_and_tries_no_fix_again(tmp_path, monkeypatch):
     objective, out = on(net(b_bias=lambda bias: bias.fill_(-9))), tmp_path / "tree.nc"
-    expected = with_fixes(objective)
+    with torch.inference_mode():
+        expected = with_fixes(objective)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ProblemSearch, "findings", Mock(side_effect=KeyboardInterrupt))
         with_fixes(objective, out=out)

@@ -13,12 +13,13 @@ from basinscope.diagnosis.comparison_stages import add_stages
 from basinscope.diagnosis.curvatures import PLAIN_DESCENT, advice_for
 from basinscope.diagnosis.pairs import Pair
 from basinscope.diagnosis.sharpness import Sharpness
-from basinscope.diagnosis.trees import StageResults, scalars_of, tree_of
+from basinscope.diagnosis.trees import StageResults, tree_of
 from basinscope.errors import BasinscopeError
 from basinscope.findings import paths
 from basinscope.findings.checkpoint_sets import set_findings, worth_averaging
 from basinscope.findings.merges import with_gain
 from basinscope.findings.sharpness import TIE, SharpnessRanking
+from basinscope.findings.summary import scalars_of
 from basinscope.findings.verdicts import RELATIONS, SAME, SAME_BASIN
 from basinscope.jobs.job import RunOptions, run_job
 from basinscope.jobs.runner import Runner
@@ -86,14 +87,13 @@ def compare(
         "same after alignment", "joined by a curve", "undecided" or "no path found". A search
         that the budget cut short is "undecided". `attrs["sharper"]` names the checkpoint whose
         largest Hessian eigenvalue exceeds each other's at the 95% level, unless it is a rescaled
-        copy of one; otherwise it is "tie". `attrs["summary"]` has the figures and the findings as
-        JSON.
+        copy of one; otherwise it is "tie". `summary` reads the figures and the findings.
 
     Examples
     --------
     >>> nearby = {name: 1.01 * tensor for name, tensor in first.items()}
     >>> tree = bs.compare(objective, first, nearby, budget=1)
-    >>> tree.attrs["verdict"]
+    >>> bs.summary(tree).verdict
     'same basin'
     """
     landscape = landscape_of(objective, *checkpoints)

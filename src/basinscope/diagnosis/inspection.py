@@ -84,17 +84,14 @@ def inspect(
     Returns
     -------
     xarray.DataTree
-        A leaf for each measurement. `attrs["verdict"]` is "still descending", "saddle", "flat",
-        "minimum, within tolerance" or "undecided". `attrs["problems"]` is a JSON list, the worst
-        first, of records with `kind`, `where` (names of modules), `evidence` and `fix`.
-        `attrs["summary"]` has the figures and the findings as JSON.
+        A leaf for each measurement. `summary` reads its problems, its findings and its verdict:
+        "still descending", "saddle", "flat", "minimum, within tolerance" or "undecided".
 
     Examples
     --------
-    >>> import json
     >>> dead = first | {"1.bias": first["1.bias"] - 100}
-    >>> worst = json.loads(bs.inspect(objective, dead, budget=1).attrs["problems"])[0]
-    >>> worst["where"]
+    >>> worst = bs.summary(bs.inspect(objective, dead, stages=["problems"])).problems[0]
+    >>> worst.where
     ['1']
     """
     landscape = landscape_of(objective, weights)

@@ -41,8 +41,8 @@ class Summary:
     problems
         The problems that `inspect` found, the worst first, or the alarms of a `Monitor`.
     figures
-        The numbers behind the verdict by name, such as "recoverable". A single measurement has
-        its scalars here.
+        The numbers behind the verdict by name, such as "recoverable", and the time "plan". A single
+        measurement has its scalars here, and the choices of its "evaluator".
     options
         The options of the call that made a single measurement.
     signals
@@ -106,6 +106,7 @@ def summary(result: Result | HasResult | PathLike) -> Summary:
     for node in tree.subtree:
         problems += [*problems_of(node), *alarms_of(node.to_dataset())]
     figures = scalars_of(root) | json.loads(root.attrs.get("summary", "{}"))
+    figures |= {k: json.loads(root.attrs[k]) for k in ("plan", "evaluator") if k in root.attrs}
     return Summary(
         verdict=figures.get("verdict") if root.attrs.get("complete", True) else None,
         findings=tuple(findings_of([found])),

@@ -95,6 +95,11 @@ class Layer:
         return self.node.op == "convolution"
 
     @property
+    def is_normalised(self) -> bool:
+        """Whether only norms read its output."""
+        return all(node.op in NORMS for node in readers(self.node.outputs[0]))
+
+    @property
     def adds_bias(self) -> bool:
         return len(self.node.inputs) == 3
 

@@ -10,7 +10,7 @@ from basinscope.diagnosis.problems.check import FixSetting, Symptom
 from basinscope.diagnosis.problems.observed_pass import batches_within, observed_pass
 from basinscope.diagnosis.problems.signals import by_unit, layer_name
 from basinscope.findings.problems import layers_in_words
-from basinscope.graph.layers import layer_at
+from basinscope.graph.layers import layer_at, layers_of
 from basinscope.graph.structure import Node
 from basinscope.objective.landscape import Landscape
 from basinscope.training.trials import Candidate
@@ -31,7 +31,7 @@ def rescaled_layers(setting: FixSetting, symptom: Symptom) -> Iterator[Candidate
 def standardised(landscape: Landscape, point: Point, layers: Collection[str] | None) -> Point:
     """The tensors that give each layer's output a spread of 1, and a mean of 0 if it adds a bias.
 
-    Layers whose weights are frozen, computed or zero are left out.
+    Layers whose weights are frozen, computed or zero are left out, as are those that a norm undoes.
     """
     network, changed = landscape.differentiable(point), dict[str, Tensor]()
 
@@ -53,5 +53,7 @@ def standardised(landscape: Landscape, point: Point, layers: Collection[str] | N
         # In place, so that one pass serves all layers: the next reads what it will read then.
         outputs[0].movedim(layer.output_dim, -1).sub_(mean).div_(spread)
 
-    observed_pass(network, batches_within(network, landscape)[0], rescale)
-    return changed
+    graph = observed_pass(network, batches_within(network, landscape)[0], rescale).graph
+    normalised = [layer for layer in layers_of(graph) if layer.is_normalised]
+    undone = {name for layer in normalised for name in (layer.weight, layer.bias)}
+    return {name: tensor for name, tensor in changed.items() if name not in undone}

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import torch
 import xarray as xr
 
 from basinscope.diagnosis.checks import not_finite
@@ -59,6 +60,7 @@ class ProblemSearch:
             self._left_out.append(LeftOut(f"the check for {names}", reason))
         self.is_complete = not subject.failures
 
+    @torch.inference_mode(False)
     def try_fixes(self, examples: int, steps: int) -> None:
         """In runs of `steps`, on three parts of `examples` each."""
         training = self._landscape.variant(batchnorm="batch", held_out=False)

@@ -20,7 +20,7 @@ from basinscope.diagnosis.problems.observed_pass import (
     observed_pass,
     owner,
 )
-from basinscope.graph.layers import NORMS, Layer, layer_at, readers
+from basinscope.graph.layers import Layer, layer_at
 from basinscope.graph.structure import Node, Value
 from basinscope.objective.batch_weights import WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
@@ -132,7 +132,7 @@ class _SignalObserver:
         for name, layer in self._layers:
             tally, output = self.tallies[name], layer.node.outputs[0]
             tally.counts |= output in upstream
-            tally.normalised = all(node.op in NORMS for node in readers(output))
+            tally.normalised = layer.is_normalised
         for name in slopes.keys() & self.tallies.keys():
             self.tallies[name].weight_slope = np.nansum(
                 [self.tallies[name].weight_slope, slopes[name]]
