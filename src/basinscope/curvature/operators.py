@@ -342,10 +342,10 @@ class Curvature:
         self, rows: Tensor, summarise: Callable[[Tensor], Tensor], *, products: bool = False
     ) -> GroupSummaries:
         """`summarise` of each group's part of the products, which gives a few numbers a row."""
-        width = self.size * products
+        width, whole = (self.size, len(rows)) if products else (0, 0)
 
         def compute() -> Tensor:
-            part, totals = blank_rows(self, len(rows)), blank_rows(self, len(rows) * products)
+            part, totals = blank_rows(self, len(rows)), blank_rows(self, whole)
             found = self._products.multiply_by_group(
                 self._parts(rows),
                 self._parts(part),
@@ -358,7 +358,7 @@ class Curvature:
         with torch.inference_mode(False):
             both = self._stored(rows, compute, "by group")
             weights = self._passes.groups.weights
-        terms = len(weights) + (self.objective.task.penalty is not None)
+        terms = len(weights) if self.objective.task.penalty is None else len(weights) + 1
         table = both[:, width:].reshape(len(rows), terms, -1).transpose(0, 1).cpu().double().numpy()
         return GroupSummaries(
             table[: len(weights)], table[len(weights) :], weights, both[:, :width]

@@ -80,9 +80,9 @@ def _seconds_per_example(
         run = prepared(subset)
         run()  # The first run checks the loss and sets kernels up.
         seconds = timed(landscape.device, run)
-        long_enough = (
-            max(5 * _PROBE_SECONDS, patience * (examples < 8)) if examples < 16 else _PROBE_SECONDS
-        )
+        long_enough = 5 * _PROBE_SECONDS if examples < 16 else _PROBE_SECONDS
+        if examples < 8:
+            long_enough = max(long_enough, patience)
         if subset.examples == landscape.examples or seconds > long_enough:
             return seconds / subset.examples
         del run

@@ -100,9 +100,8 @@ def _by_layer(measure: str, variables: list[Variable]) -> list[Variable]:
     for name, dims, meaning, when in variables:
         inner = ("point",) if dims == ("eigenvalue",) else dims
         is_shared = name == "mode" or (measure, name) == ("trace", "products")
-        found.append(
-            Variable(name, ("layer",) * (not is_shared) + inner, meaning, (measure, *when))
-        )
+        outer = () if is_shared else ("layer",)
+        found.append(Variable(name, outer + inner, meaning, (measure, *when)))
     return found
 
 

@@ -169,7 +169,7 @@ def _dot_measured(axes: Axes, result: xr.Dataset) -> None:
 def _draw_path(axes: Axes, x: xr.DataArray, y: xr.DataArray, *, dots: bool) -> None:
     points = style.finite(x), style.finite(y)
     axes.plot(*points, color="white", lw=3.2, alpha=0.8)
-    axes.plot(*points, color=style.ORANGE, lw=1.6, marker="o", ms=4 * dots)
+    axes.plot(*points, color=style.ORANGE, lw=1.6, marker="o", ms=4 if dots else 0)
 
 
 def _checkpoint_panel(result: xr.Dataset) -> Panel:

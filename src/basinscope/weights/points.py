@@ -95,7 +95,7 @@ class ExpectedTensors:
         """`state` under the model's names, device and precision. Some names may be absent."""
         given = self._renamed(state, label)
         point: Point = {}
-        problems = []
+        misshapen, problems = list[str](), list[str]()
         for name, value in given.items():
             slot = self.tensors.get(self.first_name.get(name, ""))
             if slot is not None and value.is_complex() and not slot.is_complex():
@@ -104,7 +104,7 @@ class ExpectedTensors:
                 problems.append(f"{name} is in the file and not in the model")
             elif value.shape != slot.shape:
                 shapes = f"{tuple(value.shape)} in the file and {tuple(slot.shape)} in the model"
-                problems.insert(sum("(" in text for text in problems), f"{name} is {shapes}")
+                misshapen.append(f"{name} is {shapes}")
             elif value.is_meta or value.is_quantized:
                 problems.append(
                     f"{name} is {'empty' if value.is_meta else 'quantised'} in the file"
@@ -125,8 +125,8 @@ class ExpectedTensors:
             for name in absent
             if self.tensors[name].requires_grad
         ]
-        if problems or not point:
-            raise BasinscopeError(_misfit(label, problems or ["it holds no tensors"]))
+        if misshapen or problems or not point:
+            raise BasinscopeError(_misfit(label, misshapen, problems))
         self._warn_of_buffers(absent, label)
         return point
 
@@ -207,10 +207,11 @@ def _shared_prefixes(names: Iterable[str]) -> list[str]:
     return prefixes
 
 
-def _misfit(label: str, problems: Sequence[str]) -> str:
+def _misfit(label: str, misshapen: Sequence[str], rest: Sequence[str]) -> str:
+    problems = [*misshapen, *rest] or ["it holds no tensors"]
     others = len(problems) - 1
     more = {0: "", 1: "1 more tensor differs. "}.get(others, f"{others} more tensors differ. ")
-    cause = "other sizes, or another number of classes" if "(" in problems[0] else "other layers"
+    cause = "other sizes, or another number of classes" if misshapen else "other layers"
     return (
         f"{label} does not fit the model: {problems[0]}.\n"
         f"{more}Was it saved from a model with {cause}?"
