@@ -36,6 +36,6 @@ def test_the_interval_holds_where_a_few_examples_carry_the_gain(sign):
 def test_one_batch_or_a_loss_that_is_not_finite_gives_no_interval():
     for falls, value in (([1.0], 1), ([1.0, -np.inf], -np.inf)):
         with np.errstate(invalid="ignore"):
-            before, _, _ = falling_by(np.array(falls))
+            before, _ = falling_by(np.array(falls))
         found = gain(before, Measurement.of(np.full(len(falls), 2.0), before.shares))
         assert found.value == value and np.isnan([found.low, found.high]).all()

@@ -189,13 +189,16 @@ def test_copies_are_known_under_other_padding():
     assert store([padded(0), padded(3)]).distinct == 2
 
 
-def test_copies_do_not_narrow_the_interval_of_a_gain(models):
+def test_copies_do_not_narrow_the_interval_of_a_loss_a_barrier_or_a_gain(models):
     def widths(times):
         data = [torch.cat([each] * times) for each in blobs(60)]
-        landscape = landscape_of(bs.Objective(models[0], F.cross_entropy, data))
+        objective = bs.Objective(models[0], F.cross_entropy, data)
+        landscape = landscape_of(objective)
         points = {name: landscape.point(model) for name, model in zip("ab", models, strict=True)}
         ends = (landscape.measure(point)[""] for point in points.values())
-        gains = gain(*ends, landscape.data), averaging_gain(landscape, points)
-        return [each.high - each.low for each in gains]
+        gains = gain(*ends), averaging_gain(landscape, points)
+        loss, line = objective.evaluate(), bs.line(objective, *models, points=3)
+        others = loss.loss_se, loss.loss_high - loss.loss_low, line.barrier_high - line.barrier_low
+        return [*(each.high - each.low for each in gains), *map(float, others)]
 
     assert widths(10) == pytest.approx(widths(1), rel=0.02)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import basinscope as bs
+from basinscope.objective.measurement import Measurement
 from basinscope.slices.samples import barrier
 from tests.cases import CASES
 from tests.oracles import mixed, near, plain_loss, plain_model
@@ -59,7 +60,8 @@ def test_the_interval_holds_for_all_points_at_once():
     for _ in range(200):
         units = generator.standard_normal((11, 40))
         units[[0, -1]] = 0
-        false_alarms += barrier(positions, units.mean(1), units, np.full(40, 1 / 40))[0].low > 0
+        path = [Measurement.of(row, np.full(40, 1 / 40)) for row in units]
+        false_alarms += barrier(positions, path)[0].low > 0
     assert 1 <= false_alarms <= 12
 
 

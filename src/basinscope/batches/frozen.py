@@ -190,7 +190,7 @@ class FrozenData:
     def distinct_among(self, units: Tensor) -> int:
         return len(self._originals[units].unique())
 
-    @property
+    @cached_property
     def repetition(self) -> float:
         """The factor by which copies of units raise the variance of a mean (Kish, 1965)."""
         return float(self._originals.bincount().square().sum()) / self.units

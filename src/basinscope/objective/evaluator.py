@@ -17,7 +17,7 @@ from basinscope.objective import autotuning, batchnorm
 from basinscope.objective.autotuning import TuningChoices
 from basinscope.objective.batch_weights import BatchWeights, WeightedBatch, find_batch_weights
 from basinscope.objective.classification import predictions
-from basinscope.objective.measurement import Measurement, row_sums, standard_error
+from basinscope.objective.measurement import Copies, Measurement, row_sums, standard_error
 from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.per_example import PerExample
 from basinscope.objective.replica import Replica
@@ -235,16 +235,18 @@ class Evaluator:
         counted = self.shares != 0
         units = (values if counted.all() else values[:, counted]).astype(np.float64, order="C")
         shares = self.shares[counted]
+        copies = Copies.of(self.data, draws=bool(self.replica.mode.draws))
         with np.errstate(invalid="ignore", over="ignore"):
             loss = row_sums(units, shares) + penalty.reshape(-1)
-            columns = {"loss": loss, "loss_se": standard_error(units, shares)}
+            se = standard_error(units, shares) * copies.unpaired.repetition**0.5
+            columns = {"loss": loss, "loss_se": se}
             if self._is_classifier:
                 columns["accuracy"] = np.where(np.isnan(loss), np.nan, tally[:, 0] / tally[:, 1])
             for name, found in zip(self.replica.task.metrics, metrics, strict=True):
                 weights = np.array([weighted.metric_shares[name] for weighted in weighted_batches])
                 columns[name] = row_sums(found[:, weights != 0], weights[weights != 0])
         return [
-            Measurement({name: float(each[row]) for name, each in columns.items()}, own, shares)
+            Measurement({name: float(c[row]) for name, c in columns.items()}, own, shares, copies)
             for row, own in enumerate(units)
         ]
 

@@ -1,11 +1,13 @@
 """What one evaluation gives, and the errors that follow from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from basinscope.batches.frozen import FrozenData
 from basinscope.linalg.sampling import Estimate
 
 Array = NDArray[np.float64]
@@ -34,6 +36,27 @@ def standard_error(values: Array, shares: Array) -> Array:
         return np.asarray(np.sqrt(np.square(influence(values, shares)).sum(-1)))
 
 
+class Copies(NamedTuple):
+    """The copies of a row are no new evidence. By default there are none."""
+
+    repetition: float = 1.0  # The factor by which they raise the variance of a mean.
+    independent: float = np.inf  # How many units without copies would be as good.
+    draws: bool = False  # Whether the loss draws random numbers, which differ between copies.
+
+    @classmethod
+    def of(cls, data: FrozenData, *, draws: bool = False) -> "Copies":
+        return cls(data.repetition, data.units / data.repetition, draws)
+
+    @property
+    def unpaired(self) -> "Copies":
+        """For a loss by itself, of which each draw is evidence. In a difference, draws cancel."""
+        return Copies() if self.draws else self
+
+    def freedom(self, units: int) -> float:
+        """The degrees of freedom of an error that so many units gave."""
+        return max(min(units, self.independent) - 1, 1)
+
+
 @dataclass(frozen=True)
 class Measurement:
     """The objective at one point, on one set of data."""
@@ -41,11 +64,12 @@ class Measurement:
     scalars: Mapping[str, float]  # loss, loss_se, and perhaps accuracy and metrics.
     values: Array  # The loss of each unit: an example, or else a batch.
     shares: Array
+    copies: Copies = field(default_factory=Copies)
 
     @classmethod
-    def of(cls, values: Array, shares: Array, loss: float | None = None) -> "Measurement":
-        """Of a loss alone, which by default is their weighted sum."""
-        return cls({"loss": float(values @ shares) if loss is None else loss}, values, shares)
+    def of(cls, values: Array, shares: Array, copies: Copies | None = None) -> "Measurement":
+        """Of a loss that is their weighted sum."""
+        return cls({"loss": float(values @ shares)}, values, shares, copies or Copies())
 
     @property
     def loss(self) -> float:
@@ -55,7 +79,9 @@ class Measurement:
         """The loss's 95% interval, which is longer on the side where a few large losses lie."""
         if not np.isfinite(self.scalars["loss_se"]):
             return np.nan, np.nan
-        found = Estimate.of(self.loss, influence(self.values, self.shares), len(self.shares) - 1)
+        deviations, copies = influence(self.values, self.shares), self.copies.unpaired
+        freedom = copies.freedom(len(deviations))
+        found = Estimate.of(self.loss, deviations, freedom, copies=copies.repetition)
         is_positive = min(self.values.min(), self.loss) >= 0
         return max(found.low, 0) if is_positive else found.low, found.high
 

@@ -1,14 +1,15 @@
 """The measurements at the points of a slice, and the loss barrier that they give on a path."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from basinscope.linalg.sampling import Estimate, skewed_reach
-from basinscope.objective.measurement import Array, Measurement, influence, named_scalars
+from basinscope.objective.measurement import Array, Copies, Measurement, influence, named_scalars
 
 _DRAWS = 20_000
 _BLOCKS = 100  # Or memory would grow as draws times points.
@@ -24,8 +25,7 @@ class Samples:
         self.keep_units = keep_units
         self.evaluated = np.zeros(size, bool)
         self.scalars: dict[str, Array] = {"loss": np.full(size, np.nan)}
-        self.units: dict[str, dict[int, Array]] = {}
-        self.shares: dict[str, Array] = {}
+        self.kept: dict[str, dict[int, Measurement]] = {}
         self.interpolation_error: float | None = None
 
     def put(self, index: int, measurements: Mapping[str, Measurement]) -> None:
@@ -34,8 +34,7 @@ class Samples:
                 self.scalars[name] = np.full(len(self.evaluated), np.nan)
             self.scalars[name][index] = value
         for prefix, measurement in measurements.items() if self.keep_units else ():
-            self.units.setdefault(prefix, {})[index] = measurement.values
-            self.shares[prefix] = measurement.shares
+            self.kept.setdefault(prefix, {})[index] = measurement
         self.evaluated[index] = True
 
     def dataset(self, **coordinates: Array) -> xr.Dataset:
@@ -57,15 +56,18 @@ class Samples:
             return b64encode(array.astype("<f8").tobytes()).decode() if self.keep_units else ""
 
         return {
-            prefix: [dict(each.scalars), text(each.values), text(each.shares)]
+            prefix: [dict(each.scalars), text(each.values), text(each.shares), *each.copies]
             for prefix, each in measurements.items()
         }
 
 
 def unpacked(record: Mapping[str, Any]) -> dict[str, Measurement]:
+    def array(text: str) -> Array:
+        return np.frombuffer(b64decode(text), "<f8")
+
     return {
-        prefix: Measurement(scalars, *(np.frombuffer(b64decode(text), "<f8") for text in arrays))
-        for prefix, (scalars, *arrays) in record.items()
+        prefix: Measurement(scalars, array(values), array(shares), Copies(*copies))
+        for prefix, (scalars, values, shares, *copies) in record.items()
     }
 
 
@@ -73,16 +75,14 @@ def path_dataset(samples: Samples, dim: str, positions: Array) -> xr.Dataset:
     """The samples along `dim`, with the barrier on the data and on the held-out data."""
     result = samples.dataset(**{dim: positions})
     cells = np.flatnonzero(samples.evaluated)  # Never an interpolated point.
-    for prefix, by_cell in samples.units.items():
-        loss = samples.scalars[f"{prefix}loss"]
-        units = np.stack([by_cell[int(cell)] for cell in cells])
-        height, where = barrier(positions[cells], loss[cells], units, samples.shares[prefix])
+    for prefix, by_cell in samples.kept.items():
+        height, where = barrier(positions[cells], [by_cell[int(cell)] for cell in cells])
         result = result.assign(height.variables(f"{prefix}barrier"))
         result[f"{prefix}barrier_{dim}"] = where
     return result
 
 
-def barrier(positions: Array, loss: Array, units: Array, shares: Array) -> tuple[Estimate, float]:
+def barrier(positions: Array, path: Sequence[Measurement]) -> tuple[Estimate, float]:
     """The greatest height of the loss above the chord from 0 to 1 (Entezari et al., 2022).
 
     Returns it with its position. Errors come from each unit's own height above its own chord,
@@ -90,24 +90,27 @@ def barrier(positions: Array, loss: Array, units: Array, shares: Array) -> tuple
     It is longer on the side where a few units lie far out.
     """
     inside = (positions >= 0) & (positions <= 1)
-    positions, loss, units = positions[inside], loss[inside], units[inside]
+    positions, path = positions[inside], list(compress(path, inside))
     if len(positions) < 2 or positions[0] != 0 or positions[-1] != 1:
         return Estimate(np.nan, np.nan, np.nan, np.nan), np.nan
+    loss, units = np.array([each.loss for each in path]), np.stack([each.values for each in path])
     with np.errstate(invalid="ignore"):
         height = loss - (1 - positions) * loss[0] - positions * loss[-1]
     peak = int(np.argmax(height))
     if not np.isfinite(height[peak]):
         return Estimate(float(height[peak]), np.nan, np.nan, np.nan), float(positions[peak])
     chords = np.outer(1 - positions, units[0]) + np.outer(positions, units[-1])
-    parts = influence(units - chords, shares)
-    errors = np.linalg.norm(parts, axis=1)
-    down, up = skewed_reach(parts.T, _simultaneous_factor(parts, errors))
+    parts, copies = influence(units - chords, path[0].shares), path[0].copies
+    factor = _simultaneous_factor(parts, copies.freedom(parts.shape[1]))
+    errors = np.linalg.norm(parts, axis=1) * copies.repetition**0.5
+    down, up = skewed_reach(parts.T, factor, copies.repetition)
     low, high = float(np.max(height - down * errors)), float(np.max(height + up * errors))
     return Estimate(float(height[peak]), float(errors[peak]), low, high), float(positions[peak])
 
 
-def _simultaneous_factor(parts: Array, errors: Array) -> float:
+def _simultaneous_factor(parts: Array, freedom: float) -> float:
     """The 95th percentile of the largest |t| among correlated estimates, by simulation."""
+    errors = np.linalg.norm(parts, axis=1)
     varying = errors > 0
     if not varying.any():
         return 0.0
@@ -117,6 +120,5 @@ def _simultaneous_factor(parts: Array, errors: Array) -> float:
     mixing, rows = (left[:, :rank] * singular[:rank]).T, _DRAWS // _BLOCKS
     blocks = (generator.standard_normal((rows, rank)) @ mixing for _ in range(_BLOCKS))
     largest = np.concatenate([np.abs(draws).max(axis=1) for draws in blocks])
-    freedom = parts.shape[1] - 1
     spread = np.sqrt(generator.chisquare(freedom, _DRAWS) / freedom)
     return float(np.quantile(largest / spread, 0.95))

@@ -91,7 +91,7 @@ class Trials:
     def confirm(self, candidate: Candidate, against: Candidate | None = None) -> Paired:
         """Its gain over `against` or else the start, on examples that played no part yet."""
         before = self.unchanged if against is None else self._confirmed(against)
-        found = Paired(before, self._confirmed(candidate), self.parts.confirm.data)
+        found = Paired(before, self._confirmed(candidate))
         self._best, self._lowest = {}, math.inf
         return found
 

@@ -23,7 +23,6 @@ from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.linalg.sampling import Estimate
 from basinscope.objective.gains import gain
 from basinscope.objective.landscape import HELD_OUT, Landscape, ObjectiveLike, landscape_of
-from basinscope.objective.measurement import Measurement
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import one_of
 from basinscope.slices.mixtures import between
@@ -147,7 +146,7 @@ def _losses(
     points = chain(parents.values(), means, [merged])
     samples = sample_points(landscape, points, len(roles), "Losses", keep_units=True)
     result = samples.dataset(network=np.array(names)).assign_coords(role=("network", roles))
-    found = _against_best_parent(landscape, samples, list(parents))
+    found = _against_best_parent(samples, list(parents))
     if found.is_worse:
         warnings.warn(
             f"The merge is worse than its parent {found.best}: its {found.measure} "
@@ -191,21 +190,15 @@ def averaging_gain(landscape: Landscape, parents: Mapping[str, Point]) -> Averag
     """Of the plain mean."""
     points = [*parents.values(), mean_of(list(parents.values()))]
     samples = sample_points(landscape, points, len(points), "Their average", keep_units=True)
-    return _against_best_parent(landscape, samples, list(parents))
+    return _against_best_parent(samples, list(parents))
 
 
-def _against_best_parent(
-    landscape: Landscape, samples: Samples, parents: list[str]
-) -> AveragingGain:
+def _against_best_parent(samples: Samples, parents: list[str]) -> AveragingGain:
     """The parents are the first samples and the merge the last. Held-out data decides."""
-    prefix = HELD_OUT if HELD_OUT in samples.units else ""
-    loss, units = samples.scalars[f"{prefix}loss"].tolist(), samples.units[prefix]
-    data = landscape.held_out if prefix else landscape.data
+    prefix = HELD_OUT if HELD_OUT in samples.kept else ""
+    loss, kept = samples.scalars[f"{prefix}loss"], samples.kept[prefix]
     best = int(np.nan_to_num(loss[: len(parents)], nan=np.inf).argmin())
-    before, after = (
-        Measurement.of(units[index], samples.shares[prefix], loss[index])
-        for index in (best, len(loss) - 1)
-    )
-    found = astuple(gain(before, after, data, among=len(parents)))
+    before, after = kept[best], kept[len(loss) - 1]
+    found = astuple(gain(before, after, among=len(parents)))
     figures = before.loss, after.loss, *found
     return AveragingGain(parents, parents[best], *figures, held_out=bool(prefix))

@@ -164,7 +164,7 @@ def as_loss(metric: Metric, landscape: Landscape, point: Point) -> Measurement:
         values, shares = _by_group(landscape, metric.name)
     usual = {f"test_{n}": found.scalars[n] for n in ("loss", "accuracy") if n in found.scalars}
     scalars = {"loss": -metric.sign * score, "test_score": score, **usual}
-    return Measurement(scalars, -metric.sign * values, shares)
+    return Measurement(scalars, -metric.sign * values, shares, found.copies)
 
 
 def _by_group(landscape: Landscape, metric: str) -> tuple[Array, Array]:

@@ -17,9 +17,8 @@ from basinscope.diagnosis.learning_rate.search import Search
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.findings.learning_rates import FOUND, learning_rate_finding
 from basinscope.jobs.job import RunOptions, run_job
-from basinscope.objective.landscape import Landscape, landscape_of
-from basinscope.objective.measurement import Array, Measurement
-from basinscope.objective.objective import Objective
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
+from basinscope.objective.measurement import Array, Copies, Measurement
 from basinscope.objective.provenance import labelled
 from basinscope.runtime import progress
 from basinscope.runtime.checks import positive_number, whole_number
@@ -54,7 +53,7 @@ class _PlannedRun:
 
 
 def find_learning_rate(
-    objective: Objective,
+    objective: ObjectiveLike,
     optimizer: Optimizer,
     *,
     steps: int,
@@ -229,11 +228,10 @@ def _search(
 
         search = Search(
             run,
-            start=Measurement.of(start, sizes / sizes.sum()),
+            start=Measurement.of(start, sizes / sizes.sum(), Copies.of(trials.parts.choose.data)),
             steps=planned.steps,
             left=left,
             judging_cost=judging_cost,
-            judging_data=trials.parts.choose.data,
         )
         search.explore(notch_of((guess if math.isnan(critical) else critical) / _BELOW))
     return _result(search, planned).assign(

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from basinscope.batches.frozen import FrozenData
 from basinscope.linalg.sampling import Estimate
 from basinscope.objective.gains import gain
 from basinscope.objective.measurement import Measurement
@@ -30,12 +29,11 @@ class Round:
     """Losses are compared on the same batches, in which the luck of the examples mostly cancels."""
 
     start: Measurement  # Before training.
-    data: FrozenData | None  # Of those batches.
     length: int
     ends: dict[int, Outcome] = field(default_factory=dict)  # By notch.
 
     def loss(self, notch: int) -> float:
-        return self._measured(notch).loss if self.ends[notch].losses else math.inf
+        return self.measured(notch).loss if self.ends[notch].losses else math.inf
 
     @property
     def ranked(self) -> list[int]:
@@ -49,15 +47,15 @@ class Round:
         return bool(self.ranked) and self._is_beaten(self.start)
 
     def is_like_best(self, notch: int) -> bool:
-        return bool(self.ends[notch].losses) and not self._is_beaten(self._measured(notch))
+        return bool(self.ends[notch].losses) and not self._is_beaten(self.measured(notch))
 
     def error(self, notch: int) -> float:
         """The standard error of a trial's difference from the best."""
-        return self.lead_over(self._measured(notch)).se if self.ends[notch].losses else math.nan
+        return self.lead_over(self.measured(notch)).se if self.ends[notch].losses else math.nan
 
     def lead_over(self, other: Measurement) -> Estimate:
         """What the best trial gains."""
-        return gain(other, self._measured(self.ranked[0]), self.data)
+        return gain(other, self.measured(self.ranked[0]))
 
     def _is_beaten(self, other: Measurement) -> bool:
         """By more than the interval, if there is one, and more than rounding."""
@@ -65,5 +63,6 @@ class Round:
         least = lead.value if math.isnan(lead.low) else lead.low
         return least > _ROUNDING * abs(self.loss(self.ranked[0]))
 
-    def _measured(self, notch: int) -> Measurement:
-        return Measurement.of(np.array(self.ends[notch].losses), self.start.shares)
+    def measured(self, notch: int) -> Measurement:
+        losses = np.array(self.ends[notch].losses)
+        return Measurement.of(losses, self.start.shares, self.start.copies)

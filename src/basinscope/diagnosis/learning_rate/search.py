@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from basinscope.batches.frozen import FrozenData
 from basinscope.diagnosis.learning_rate.rounds import Round, rate_at
 from basinscope.findings.learning_rates import (
     DIVERGED,
@@ -46,7 +45,6 @@ class Search:
     steps: int
     left: float
     judging_cost: float
-    judging_data: FrozenData | None = None
     rounds: list[Round] = field(default_factory=list)
 
     def explore(self, centre: int) -> None:
@@ -64,7 +62,7 @@ class Search:
             pass
 
     def _bracket(self, length: int, centre: int, stride: int, most: int, *, wary: bool) -> Round:
-        self.rounds.append(trials := Round(self.start, self.judging_data, length))
+        self.rounds.append(trials := Round(self.start, length))
         notches = [centre - stride, centre, centre + stride]
         while self._try(trials, notches[: most - len(trials.ends)]):
             notches = _further(trials, stride, wary=wary)
