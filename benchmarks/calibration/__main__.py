@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-PARTS = "intervals", "sharper", "largest", "problems"
+PARTS = "intervals", "gains", "sharper", "largest", "problems"
 
 chosen, options = sys.argv[1:2], sys.argv[2:]
 if chosen and chosen[0] not in PARTS:

@@ -18,9 +18,9 @@ Data = tuple[Tensor, Tensor]
 
 
 @cache
-def images() -> Data:
+def images(pool: int = POOL) -> Data:
     """MNIST at 7 × 7 pixels."""
-    inputs, labels = bs.datasets.load("mnist", examples=POOL)
+    inputs, labels = bs.datasets.load("mnist", examples=pool)
     inputs = F.avg_pool2d(inputs, 4)
     return (inputs - inputs.mean()) / inputs.std(), labels
 
@@ -31,13 +31,13 @@ def text() -> Data:
 
 
 @cache
-def friedman(noise: float) -> Data:
+def friedman(noise: float, pool: int = POOL) -> Data:
     """The first regression problem of Friedman (1991), scaled to a variance near 1."""
     generator = torch.Generator().manual_seed(0)
-    x = torch.rand(POOL, 5, generator=generator)
+    x = torch.rand(pool, 5, generator=generator)
     a, b, c, d, e = x.T
     y = 10 * torch.sin(torch.pi * a * b) + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e
-    y = y + noise * torch.randn(POOL, generator=generator)
+    y = y + noise * torch.randn(pool, generator=generator)
     return (x - 0.5) * 12**0.5, (y[:, None] - 14) / 5
 
 
@@ -85,7 +85,7 @@ class Case:
         optimizer = torch.optim.Adam(model.parameters(), 0.02)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
         generator = torch.Generator().manual_seed(order)
-        for batch in torch.randint(POOL, (self.steps, 128), generator=generator):
+        for batch in torch.randint(len(inputs), (self.steps, 128), generator=generator):
             optimizer.zero_grad()
             self.loss(model(inputs[batch]), targets[batch]).backward()
             optimizer.step()
@@ -94,7 +94,8 @@ class Case:
 
     def sample(self, model: nn.Module, examples: int, draw: int) -> bs.Objective:
         generator = torch.Generator().manual_seed(1_000 * examples + draw)
-        return self._objective(model, torch.randint(POOL, (examples,), generator=generator), draw)
+        rows = torch.randint(len(self.data()[0]), (examples,), generator=generator)
+        return self._objective(model, rows, draw)
 
     def population(self, model: nn.Module, batchnorm: str = "keep") -> bs.Objective:
         """Where an example's loss depends on its batch, the pool is shuffled four times over."""
@@ -106,8 +107,15 @@ class Case:
     def _objective(
         self, model: nn.Module, rows: Tensor, seed: int, batchnorm: str = "keep"
     ) -> bs.Objective:
-        data = tuple(part[rows] for part in self.data())
-        return bs.Objective(model, self.loss, data, seed=seed, batchnorm=batchnorm)
+        """Each row has a number: one that is drawn twice is new evidence, and no copy."""
+        data = (*(part[rows] for part in self.data()), torch.arange(len(rows)))
+        return bs.Objective(
+            model, self.loss, data, forward=_forward, seed=seed, batchnorm=batchnorm
+        )
+
+
+def _forward(model: nn.Module, batch: tuple[Tensor, Tensor, Tensor]) -> Data:
+    return model(batch[0]), batch[1]
 
 
 CASES = {
