@@ -10,9 +10,9 @@ import time
 import torch
 
 import basinscope as bs
-from basinscope.basins.passes import batches_of, traced
 from basinscope.basins.symmetry.permutations import permute, shuffled
 from basinscope.basins.symmetry.symmetries import derive
+from basinscope.basins.traced_passes import batches_of, traced
 from basinscope.integrations.hub.objectives import hub_objective
 from basinscope.integrations.hub_models import hub_weights
 from basinscope.objective.landscape import landscape_of

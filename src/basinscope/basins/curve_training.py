@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from basinscope.basins.passes import endless
+from basinscope.basins.traced_passes import endless
 from basinscope.errors import BasinscopeError
 from basinscope.jobs.store import SavePacer
 from basinscope.objective.landscape import Landscape

@@ -14,7 +14,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from basinscope.basins.passes import at_most, batches_of, traced
+from basinscope.basins.traced_passes import at_most, batches_of, traced
 from basinscope.graph.layers import layer_at, layers_of, readers, sole_user, unit_axis
 from basinscope.graph.structure import Graph, Node, Value
 from basinscope.objective.batchnorm import tensor_name

@@ -7,7 +7,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from basinscope.basins.passes import at_most, batches_of, traced
+from basinscope.basins.traced_passes import at_most, batches_of, traced
 from basinscope.curvature.operators import hessian
 from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from basinscope.basins.passes import at_most, batches_of, traced
+from basinscope.basins.traced_passes import at_most, batches_of, traced
 from basinscope.graph.layers import Layer, layer_at, readers
 from basinscope.graph.structure import Node
 from basinscope.objective.landscape import Landscape

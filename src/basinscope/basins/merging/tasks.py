@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from basinscope.basins.passes import at_most
+from basinscope.basins.traced_passes import at_most
 from basinscope.batches.frozen import FrozenData
 from basinscope.errors import BasinscopeError
 from basinscope.objective.landscape import Landscape, landscape_of

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from basinscope.basins.passes import at_most, batches_of, traced
 from basinscope.basins.symmetry.matching import BlockPair, block_pair
 from basinscope.basins.symmetry.symmetries import Probe, Symmetries
+from basinscope.basins.traced_passes import at_most, batches_of, traced
 from basinscope.graph.layers import layer_at
 from basinscope.graph.structure import Node
 from basinscope.objective.differentiable_loss import DifferentiableLoss

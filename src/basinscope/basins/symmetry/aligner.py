@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from basinscope.basins.passes import batches_of, evenly_spaced, traced
 from basinscope.basins.symmetry.activations import activation_pairs
 from basinscope.basins.symmetry.bases import Symmetry, scrambled
 from basinscope.basins.symmetry.continuous import (
@@ -31,6 +30,7 @@ from basinscope.basins.symmetry.refinement import Refinement
 from basinscope.basins.symmetry.scales import scale_symmetries
 from basinscope.basins.symmetry.symmetries import FixedAxis, Symmetries, derive
 from basinscope.basins.symmetry.verification import Check
+from basinscope.basins.traced_passes import batches_of, evenly_spaced, traced
 from basinscope.errors import BasinscopeWarning
 from basinscope.graph.structure import Graph
 from basinscope.objective.differentiable_loss import DifferentiableLoss

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from basinscope.basins.passes import endless, evenly_spaced
 from basinscope.basins.symmetry.bases import Basis, Gain, Symmetry, with_unit_gains
 from basinscope.basins.symmetry.permutations import Block, Group, Orders, permute
 from basinscope.basins.symmetry.relaxation import RelaxedOrders
 from basinscope.basins.symmetry.scales import Scale
+from basinscope.basins.traced_passes import endless, evenly_spaced
 from basinscope.objective.batch_weights import WeightedBatch
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.threshold import adam_epsilon
