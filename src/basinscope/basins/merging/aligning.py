@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from basinscope.basins.merging.tasks import Task, with_statistics
+from basinscope.basins.merging.tasks import MergeTask, with_statistics
 from basinscope.basins.symmetry.alignment import Matching, choose_matching
 from basinscope.objective.measurement import Array
 from basinscope.objective.threshold import default_threshold
@@ -16,7 +16,7 @@ _BARRIER = 0.05  # Of the loss at the ends.
 
 
 def aligned_if_needed(
-    tasks: Sequence[Task], weights: Array, reference: Point, other: Point, ends: float
+    tasks: Sequence[MergeTask], weights: Array, reference: Point, other: Point, ends: float
 ) -> Point | None:
     """`other` aligned, if that lowers a loss half way that lies above `ends`, their mean loss.
 

@@ -18,8 +18,8 @@ from basinscope.basins.merging.recipes import apply_recipe
 from basinscope.basins.merging.search import ScoredMerge, Search
 from basinscope.basins.merging.tasks import (
     PARTS,
+    MergeTask,
     Metric,
-    Task,
     landscapes_of,
     metric_named,
     seconds_per_example,
@@ -203,7 +203,7 @@ def _stage(family: Family, search: Search) -> Stage:
     )
 
 
-def _tasks(read: Checkpoints, landscapes: Sequence[Landscape], budget: float) -> list[Task]:
+def _tasks(read: Checkpoints, landscapes: Sequence[Landscape], budget: float) -> list[MergeTask]:
     """With as many examples as the budget can score the expected candidates on."""
     candidates = 3 * len(read.inputs) + (10 if read.base is None else 45)
     tasks, point = [], read.ingredients.point(read.usable[0])

@@ -11,7 +11,7 @@ import numpy as np
 from basinscope.basins.merging.aligning import aligned_if_needed
 from basinscope.basins.merging.ingredients import Ingredients, Mixture
 from basinscope.basins.merging.learning import CoefficientLearner
-from basinscope.basins.merging.tasks import Metric, Task, with_statistics
+from basinscope.basins.merging.tasks import MergeTask, Metric, with_statistics
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.formats.recipes import Ingredient
 from basinscope.jobs.stages import Allowance, OutOfTime
@@ -49,7 +49,9 @@ class Search:
     A job stores every score and all that is fitted on data, so a resumed search reads them back.
     """
 
-    def __init__(self, ingredients: Ingredients, tasks: Sequence[Task], metric: Metric) -> None:
+    def __init__(
+        self, ingredients: Ingredients, tasks: Sequence[MergeTask], metric: Metric
+    ) -> None:
         self.ingredients, self.tasks, self.metric = ingredients, tasks, metric
         self.candidates: list[ScoredMerge] = []
         self.singles: dict[int, ScoredMerge] = {}

@@ -22,7 +22,7 @@ _LEAST_EXAMPLES, _TIMED_EXAMPLES, _STATISTICS_EXAMPLES = 16, 64, 2048
 _GROUPS = 50  # Of examples, over which the error of a metric is taken.
 
 
-class Task(NamedTuple):
+class MergeTask(NamedTuple):
     """One objective on each part of its examples, with the stored batch-norm statistics.
 
     Most candidates see no labels, so `choose` may share examples with `fit`. `unfitted` is the
@@ -99,7 +99,7 @@ def seconds_per_example(landscape: Landscape, point: Point) -> float:
     return max(time.monotonic() - began, 1e-6) / few.examples
 
 
-def task_of(landscape: Landscape, most: Sequence[float]) -> Task:
+def task_of(landscape: Landscape, most: Sequence[float]) -> MergeTask:
     """Nothing is fitted on held-out data: it is halved, to choose and to report.
 
     Rows that it shares with the data are left out of it. `most` limits the examples of each part.
@@ -115,7 +115,7 @@ def task_of(landscape: Landscape, most: Sequence[float]) -> Task:
         parts = [(data, fit), *((held_out, u) for u in (unfitted, report, unfitted)), (data, fit)]
     limits = [*most, most[1], most[0]]
     chosen = (_first(*part, limit) for part, limit in zip(parts, limits, strict=True))
-    return Task(*(landscape.with_data(part).variant(batchnorm="keep") for part in chosen))
+    return MergeTask(*(landscape.with_data(part).variant(batchnorm="keep") for part in chosen))
 
 
 def _split(data: FrozenData, shares: Sequence[float], seed: int) -> list[torch.Tensor]:
@@ -135,7 +135,7 @@ def _first(data: FrozenData, units: torch.Tensor, examples: float) -> FrozenData
     return data.take(units[: max(round(share * data.units), 2)])
 
 
-def with_statistics(tasks: Sequence[Task], point: Point) -> Point:
+def with_statistics(tasks: Sequence[MergeTask], point: Point) -> Point:
     """`point` with the batch-norm statistics of the examples for fitting, pooled over the tasks."""
     if not tasks[0].fit.has_batchnorm:
         return point
