@@ -137,7 +137,8 @@ def test_a_layer_that_is_cut_off_is_named_and_one_that_is_frozen_is_not():
     run = Run().train(5)
     run.model[0].requires_grad_(False)
     run.model[2].register_forward_hook(lambda _layer, _inputs, output: output.detach())
-    assert run.train(60).raised == [("no gradient", ["2"])]
+    with pytest.warns(bs.BasinscopeWarning, match="The sharpness leaves out 2"):
+        assert run.train(60).raised == [("no gradient", ["2"])]
 
 
 def test_updates_that_are_lost_to_rounding():

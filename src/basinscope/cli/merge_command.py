@@ -195,7 +195,7 @@ def _findings(result: "xr.Dataset") -> list[dict[str, str]]:
 
 
 def _plain_summary(result: "xr.Dataset", out: Path, as_json: bool) -> str:
-    from basinscope.diagnosis.trees import scalars_of
+    from basinscope.findings.summary import scalars_of
 
     each_network = (result.isel(network=index) for index in range(result.sizes["network"]))
     networks = [

@@ -8,7 +8,7 @@ import xarray as xr
 
 from basinscope.diagnosis.problems.layer_table import is_at_chance
 from basinscope.diagnosis.problems.search import ProblemSearch, no_problem_finding
-from basinscope.diagnosis.trees import scalars_of, tree_of
+from basinscope.diagnosis.trees import tree_of
 from basinscope.findings import convergence, verdicts
 from basinscope.findings.convergence import Stationarity, convergence_finding
 from basinscope.findings.finding import Finding
@@ -16,6 +16,7 @@ from basinscope.findings.overview import loss_finding
 from basinscope.findings.points import Advice, stuck_names
 from basinscope.findings.problems import Problem
 from basinscope.findings.stability import stability_finding
+from basinscope.findings.summary import scalars_of
 from basinscope.formats.summaries import to_json
 from basinscope.jobs.runner import Runner
 from basinscope.jobs.stages import LeftOut

@@ -68,10 +68,6 @@ def summary_of(tree: xr.DataTree) -> dict[str, Any]:
     return {**json.loads(tree.attrs["summary"]), "plan": json.loads(tree.attrs["plan"])}
 
 
-def scalars_of(result: xr.Dataset) -> dict[str, Any]:
-    return {str(name): value.item() for name, value in result.items() if value.ndim == 0}
-
-
 def titled(result: xr.Dataset, title: str) -> xr.Dataset:
     return result.assign_attrs(title=title)
 

@@ -8,7 +8,6 @@ import numpy as np
 import xarray as xr
 
 from basinscope.findings.finding import Finding, Tone
-from basinscope.findings.paths import SAFE
 from basinscope.findings.words import listed, number, percent, with_error
 from basinscope.objective.provenance import options_of
 
@@ -35,7 +34,7 @@ def merge_finding(result: xr.Dataset) -> Finding:
     tone: Tone = "good" if merged <= best else "warning"
     if "gain" in result:
         low, high = float(result["gain_low"]), float(result["gain_high"])
-        detail += f" The gain over the best parent is {_interval(result, 'gain', number)}."
+        detail += f" The gain over the best parent is {_gain(result, number)}."
         tone = "good" if low > 0 else "neutral" if high >= 0 else "warning"
     if tone == "warning":
         detail += " Use that parent, or search for a better merge with best_merge or merge --best."
@@ -56,11 +55,12 @@ def with_gain(advice: Finding, found: "AveragingGain", *, of_all: bool) -> Findi
         f"against {found.best} (95% interval {number(ends[0])} to {number(ends[1])}). "
         "`basinscope merge --best` searches for a better merge."
     )
-    if advice.headline == SAFE and found.is_better:
+    is_safe = advice.tone == "good"
+    if is_safe and found.is_better:
         share = f", or {percent(found.gain / found.best_loss)}" if found.best_loss > 0 else ""
         headline = f"Averaging them helps: it lowers the loss by {number(found.gain)}{share}."
         advice = replace(advice, headline=headline)
-    elif advice.headline == SAFE:
+    elif is_safe:
         verdict = f"{found.best} alone is better" if found.is_worse else "it shows no gain"
         advice = replace(advice, headline=f"Averaging them is safe, but {verdict}.", tone="neutral")
     return replace(advice, detail=f"{advice.detail} {measured}".strip())
@@ -90,17 +90,18 @@ def best_merge_finding(result: xr.Dataset) -> Finding:
         NO_BETTER: f"No merge beats the best checkpoint, so the result is {single} itself.",
     }[verdict]
     examples = result["examples"].sum("task")
-    sentences = [
-        f"Of {result.sizes['candidate']} candidates, the best merge is: {merge}.",
-        f"Its {name} is {after} against {before}." * (verdict == NO_BETTER),
-        f"The gain is {_interval(result, 'gain', difference)}, on "
-        f"{int(examples.sel(part='report')):,} examples that played no part in the search.",
-        "The merge is returned; more examples would settle it." * (verdict == UNDECIDED),
-        *_other_scores(result),
-        *_caveats(result),
-    ]
+    sentences = [f"Of {result.sizes['candidate']} candidates, the best merge is: {merge}."]
+    if verdict == NO_BETTER:
+        sentences.append(f"Its {name} is {after} against {before}.")
+    sentences.append(
+        f"The gain is {_gain(result, difference)}, on {int(examples.sel(part='report')):,} "
+        "examples that played no part in the search."
+    )
+    if verdict == UNDECIDED:
+        sentences.append("The merge is returned; more examples would settle it.")
+    sentences += [*_other_scores(result), *_caveats(result)]
     tone: Tone = "good" if verdict == BETTER else "neutral"
-    return Finding("Merge", headline, " ".join(filter(None, sentences)), tone)
+    return Finding("Merge", headline, " ".join(sentences), tone)
 
 
 def _task_mean(result: xr.Dataset, name: str) -> xr.DataArray:
@@ -110,9 +111,9 @@ def _task_mean(result: xr.Dataset, name: str) -> xr.DataArray:
     return (result[f"test_{name}"] * weights).mean("task", skipna=False)[:2]
 
 
-def _interval(result: xr.Dataset, name: str, form: Callable[[Any], str]) -> str:
-    low, high = (form(result[name + end]) for end in ("_low", "_high"))
-    return f"{form(result[name])} (95% interval {low.removesuffix(' points')} to {high})"
+def _gain(result: xr.Dataset, form: Callable[[Any], str]) -> str:
+    value, low, high = (form(result[name]) for name in ("gain", "gain_low", "gain_high"))
+    return f"{value} (95% interval {low} to {high})"
 
 
 def _other_scores(result: xr.Dataset) -> list[str]:

@@ -202,8 +202,7 @@ class Monitor:
         xarray.Dataset
             Along `step`: `sharpness` with `sharpness_error`, `stability_limit`, `learning_rate`,
             `loss`, `gradient_norm`, `distance`, and Lanczos's `converged` and `products`.
-            `attrs["alarms"]` and `attrs["signals"]` are JSON: the alarms, and a dataset of the
-            training loss and each layer's update ratio.
+            `summary` reads its alarms, and its `signals`: the training loss and the update ratios.
 
         Examples
         --------
