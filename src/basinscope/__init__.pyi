@@ -11,7 +11,7 @@ from .basins.repair import repaired_line as repaired_line
 from .basins.symmetry.alignment import align as align
 from .curvature.extremes import eigenvalues as eigenvalues
 from .curvature.noise import noise_scale as noise_scale
-from .curvature.operators import hessian as hessian
+from .curvature.hessians import hessian as hessian
 from .curvature.spectra import density as density
 from .curvature.spectra import spectrum as spectrum
 from .curvature.traces import trace as trace

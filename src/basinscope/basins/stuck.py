@@ -8,7 +8,7 @@ import xarray as xr
 from torch import Tensor
 
 from basinscope.basins.traced_passes import at_most, batches_of, traced
-from basinscope.curvature.operators import hessian
+from basinscope.curvature.hessians import hessian
 from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.training.residual_branches import Branch, find_branches

@@ -10,8 +10,9 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from basinscope.curvature.hessians import MatrixOptions, hessian
 from basinscope.curvature.layers import layer_by_layer, layer_names
-from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
+from basinscope.curvature.operators import Curvature
 from basinscope.curvature.population import NEIGHBOURS, eigenvalue_population, with_population
 from basinscope.curvature.sketches import SketchedProducts
 from basinscope.errors import BasinscopeWarning

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 import xarray as xr
 
+from basinscope.curvature.hessians import MatrixOptions, hessian
 from basinscope.curvature.layers import layer_by_layer, layer_names
-from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
+from basinscope.curvature.operators import Curvature
 from basinscope.errors import BasinscopeError
 from basinscope.linalg.distribution import Distribution, exact_condition, exact_index
 from basinscope.linalg.quadrature import gauss_rules

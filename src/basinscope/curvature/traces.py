@@ -5,8 +5,9 @@ from typing import Any, Unpack
 
 import xarray as xr
 
+from basinscope.curvature.hessians import MatrixOptions, hessian
 from basinscope.curvature.layers import layer_names, layer_table
-from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
+from basinscope.curvature.operators import Curvature
 from basinscope.curvature.population import GroupedProbes, with_population
 from basinscope.linalg.hutchinson import ProbeMean, block_traces, xtrace
 from basinscope.objective.landscape import ObjectiveLike

@@ -9,7 +9,8 @@ import xarray as xr
 from torch import nn
 
 from basinscope.curvature.extremes import describe, population_eigenpairs
-from basinscope.curvature.operators import Curvature, MatrixOptions, hessian
+from basinscope.curvature.hessians import MatrixOptions, hessian
+from basinscope.curvature.operators import Curvature
 from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
 from basinscope.curvature.spectra import density_of
 from basinscope.curvature.stability import UpdateRule, threshold

@@ -5,7 +5,7 @@ from typing import Any, Unpack, get_args
 
 import xarray as xr
 
-from basinscope.curvature.operators import MatrixOptions, Method
+from basinscope.curvature.hessians import MatrixOptions, Method
 from basinscope.curvature.preconditioners import OptimizerState
 from basinscope.diagnosis import planning
 from basinscope.diagnosis.curvatures import users_optimizer

@@ -7,7 +7,7 @@ from typing import Any
 
 import xarray as xr
 
-from basinscope.curvature.operators import MatrixOptions
+from basinscope.curvature.hessians import MatrixOptions
 from basinscope.curvature.preconditioners import Preconditioner
 from basinscope.diagnosis import planning
 from basinscope.diagnosis.curvatures import (

@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from basinscope.curvature.extremes import describe, population_eigenpairs
-from basinscope.curvature.operators import hessian
+from basinscope.curvature.hessians import hessian
 from basinscope.diagnosis.trees import StageResults
 from basinscope.errors import BasinscopeError
 from basinscope.jobs.stages import Allowance, Cost, Stage

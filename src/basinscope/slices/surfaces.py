@@ -12,7 +12,7 @@ from torch import Tensor
 
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.curvature.extremes import EigenvalueMap, eigenpairs, eigenvalue_map
-from basinscope.curvature.operators import hessian
+from basinscope.curvature.hessians import hessian
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.formats.atomic import PathLike, real_path
 from basinscope.formats.directions import read_directions, write_directions

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from basinscope.curvature.extremes import population_eigenpairs
-from basinscope.curvature.operators import Curvature, Method, hessian
+from basinscope.curvature.hessians import Method, hessian
+from basinscope.curvature.operators import Curvature
 from basinscope.curvature.population import NOTE
 from basinscope.curvature.preconditioners import Preconditioner
 from basinscope.diagnosis.monitor.budget import TimeBudget
