@@ -7,7 +7,7 @@ from dataclasses import astuple
 import numpy as np
 
 from basinscope.diagnosis.monitor.rules import Rules
-from basinscope.diagnosis.monitor.signals import Reading, SignalReader
+from basinscope.diagnosis.monitor.step_signals import Reading, SignalReader
 from benchmarks.alarms import jobs, spikes
 
 ARRAYS = ("gradient", "weights", "update_ratio", "dead", "trained")

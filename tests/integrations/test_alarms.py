@@ -15,7 +15,7 @@ from torch.optim import SGD, Adam
 import basinscope as bs
 from basinscope.diagnosis.monitor import monitor as monitoring
 from basinscope.diagnosis.monitor.history import History
-from basinscope.diagnosis.monitor.signals import Reading, SignalReader
+from basinscope.diagnosis.monitor.step_signals import Reading, SignalReader
 from basinscope.findings.alarms import signals_of
 from basinscope.findings.overview import findings_of
 

@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from basinscope.diagnosis.monitor.signals import Reading
+from basinscope.diagnosis.monitor.step_signals import Reading
 
 _MOST_COLUMNS = 400
 

@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from basinscope.diagnosis.checks.dead_units import DEAD_SHARE
-from basinscope.diagnosis.monitor.signals import Reading
+from basinscope.diagnosis.monitor.step_signals import Reading
 from basinscope.findings.alarms import Alarm
 from basinscope.findings.problems import Problem, layers_in_words
 from basinscope.findings.words import number, percent

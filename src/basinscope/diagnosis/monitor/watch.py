@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from basinscope.diagnosis.monitor.history import History
 from basinscope.diagnosis.monitor.rules import Rules
-from basinscope.diagnosis.monitor.signals import SignalReader
+from basinscope.diagnosis.monitor.step_signals import SignalReader
 from basinscope.errors import BasinscopeError, BasinscopeWarning, brief
 from basinscope.findings.alarms import Alarm, signals_of
 from basinscope.runtime.logs import UNSUPPORTED
