@@ -1,10 +1,8 @@
 """No test, fixture or example depends on those before it, or on how busy the machine is."""
 
 import gc
-import itertools
 import os
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,10 +26,14 @@ def seeded_generators():
 @pytest.fixture(autouse=True, scope="session")
 def steady_stopwatch():
     """Whatever is timed to choose a batch size or a fast path takes a millisecond."""
-    clock = SimpleNamespace(perf_counter=itertools.count(step=1e-3).__next__)
+
+    def timed(_, run):
+        run()
+        return 1e-3
+
     with pytest.MonkeyPatch.context() as patch:
         for module in (autotuning, strategies):
-            patch.setattr(module, "time", clock)
+            patch.setattr(module, "timed", timed)
         yield
 
 

@@ -210,7 +210,7 @@ def test_a_point_that_the_replay_fails_on_is_logged_and_measured_plainly(force, 
 
 
 def test_a_model_that_cannot_be_vectorised_says_so_and_is_still_traced(monkeypatch, log):
-    monkeypatch.setattr(strategies, "_seconds", lambda *_: 5e-3)
+    monkeypatch.setattr(strategies, "timed", lambda *_: 5e-3)
     objective = CASES["lstm"]().objective()
     assert walk(objective, plane_of(objective))[1][0] == "traced"
     assert "Gave up measuring several points at once: RuntimeError" in log.text
@@ -218,12 +218,12 @@ def test_a_model_that_cannot_be_vectorised_says_so_and_is_still_traced(monkeypat
 
 def test_short_jobs_are_not_traced(monkeypatch):
     monkeypatch.setattr(strategies, "Replay", lambda *_: pytest.fail("traced"))
-    monkeypatch.setattr(strategies, "_seconds", lambda *_: 1e-3)
+    monkeypatch.setattr(strategies, "timed", lambda *_: 1e-3)
     assert "shortcuts" not in json.loads(bs.surface(CASES["mlp"]().objective(), points=9).evaluator)
 
 
 def test_the_choice_is_made_once_and_repeated_elsewhere(monkeypatch):
-    monkeypatch.setattr(strategies, "_seconds", lambda *_: 5e-3)
+    monkeypatch.setattr(strategies, "timed", lambda *_: 5e-3)
     first, second = (landscape_of(CASES["regression"]().objective()) for _ in range(2))
     found, used = walk(first, plane_of(first))
     assert "64 points at once" in used
@@ -264,7 +264,7 @@ def test_a_narrow_layer_on_many_rows_is_turned(force, no_fallback, monkeypatch):
 
 
 def test_batches_are_cut_to_make_room_for_a_group(monkeypatch, no_fallback):
-    monkeypatch.setattr(strategies, "_seconds", lambda *_: 5e-3)
+    monkeypatch.setattr(strategies, "timed", lambda *_: 5e-3)
     objective = landscape_of(CASES["mlp"]().objective())
     plane = plane_of(objective)
     objective.settle(plane.base)

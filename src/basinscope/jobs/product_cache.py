@@ -5,7 +5,6 @@ again from its start, asks for the same products in the same order, and reads th
 """
 
 import shutil
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.jobs.store import recall
+from basinscope.runtime import timing
 from basinscope.runtime.devices import synchronise
 
 MOST_BYTES = 16 * 2**30
@@ -34,10 +34,10 @@ class StoredProducts:
         if key in (stored := recall(file) or {}):  # Otherwise it is of other vectors.
             self._bytes += stored[key].nbytes
             return stored[key].clone()
-        start = time.monotonic()
+        start = timing.clock()
         products = multiply()
         synchronise(products.device)
-        if self._is_worth_storing(products.nbytes, time.monotonic() - start):
+        if self._is_worth_storing(products.nbytes, timing.clock() - start):
             self._write({key: products}, file)
             self._bytes += products.nbytes
         return products

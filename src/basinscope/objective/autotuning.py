@@ -1,6 +1,5 @@
 """Choosing the batch size and memory format by timing, and remembering what was chosen."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,8 +11,9 @@ from basinscope.batches.frozen import FrozenData, count
 from basinscope.objective.example_shares import close
 from basinscope.objective.footprint import Footprint
 from basinscope.objective.replica import Replica
-from basinscope.runtime.devices import available_bytes, synchronise
+from basinscope.runtime.devices import available_bytes
 from basinscope.runtime.logs import attempt
+from basinscope.runtime.timing import timed
 
 T = TypeVar("T")
 
@@ -73,11 +73,7 @@ def _seconds_per_example(run: Callable[[Any], Any], batch: Any, device: torch.de
     """The best of three runs, since the first sets kernels up; of one, if it is long."""
     best = float("inf")
     for _ in range(3):
-        synchronise(device)
-        start = time.perf_counter()
-        run(batch)
-        synchronise(device)
-        best = min(best, time.perf_counter() - start)
+        best = min(best, timed(device, lambda: run(batch)))
         if best > _LONG_BATCH_SECONDS:
             break
     return best / count(batch)

@@ -159,7 +159,7 @@ def best_merge(
             overwrite=overwrite,
         )
     # A search that was complete already is replayed.
-    return ExplainedStateDict(state or apply_recipe(result, first.model, given), lambda: result)
+    return ExplainedStateDict(state or apply_recipe(result, first.model, *given), lambda: result)
 
 
 def _searched(

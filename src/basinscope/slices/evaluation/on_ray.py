@@ -1,6 +1,5 @@
 """Measuring the points of a slice on Ray workers."""
 
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from basinscope.objective.evaluator import Evaluator
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import Array, Measurement
 from basinscope.objective.replica import RunMode
+from basinscope.runtime import timing
 from basinscope.slices.evaluation.point_evaluator import PointEvaluator
 from basinscope.slices.subspaces import Subspace
 
@@ -160,6 +160,6 @@ def _measure(held: dict[str, Any], chunk: Chunk) -> tuple[list[Any], float]:
     """On a worker: the measurements of a chunk, and the seconds that they took."""
     assignment = held["slice"]
     assignment.point_evaluator = assignment.point_evaluator or assignment.build_evaluator(held)
-    start = time.perf_counter()
+    start = timing.clock()
     found = list(assignment.point_evaluator.measure(np.array(chunk.rows)))
-    return found, time.perf_counter() - start
+    return found, timing.clock() - start

@@ -1,11 +1,8 @@
 """Deciding, by checks and timings on real data, which fast paths measure a slice."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import ceil
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +10,9 @@ import torch
 from basinscope.graph.tracing import REPLAY_ERRORS, NotTraceableError
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import Array, Measurement, named_scalars
-from basinscope.runtime.devices import synchronise
 from basinscope.runtime.logs import attempt
 from basinscope.runtime.switches import ignoring_warnings
+from basinscope.runtime.timing import timed
 from basinscope.slices.evaluation.replays import Replay, evaluators_of
 from basinscope.slices.subspaces import Subspace
 
@@ -52,12 +49,12 @@ def choose(
     landscape: Landscape, subspace: Subspace, expected: int
 ) -> tuple[Strategy, Replay | None]:
     """The fastest way that agrees with the model. It moves the replica from `subspace.base`."""
-    evaluator, timed = landscape.evaluator(), partial(_seconds, landscape.device)
+    evaluator, time_of = landscape.evaluator(), partial(timed, landscape.device)
     with torch.no_grad(), landscape.replica.running(evaluator.mode, evaluator.resting):
         run = partial(evaluator.outputs, evaluator.weighted_batches[0].batch)
-        batch_seconds = timed(run)
+        batch_seconds = time_of(run)
         if batch_seconds < 10 * _SMALL_BATCH_SECONDS:
-            batch_seconds = min(timed(run), timed(run))
+            batch_seconds = min(time_of(run), time_of(run))
     seconds = batch_seconds * _batches(landscape) * expected
     with attempt("tracing the model", *REPLAY_ERRORS), ignoring_warnings():
         if seconds < LEAST_SECONDS:
@@ -109,14 +106,6 @@ def _batches(landscape: Landscape) -> int:
     return sum(len(evaluator.weighted_batches) for evaluator in evaluators_of(landscape).values())
 
 
-def _seconds(device: torch.device, run: Callable[[], Any]) -> float:
-    synchronise(device)
-    start = time.perf_counter()
-    run()
-    synchronise(device)
-    return time.perf_counter() - start
-
-
 def _probes(subspace: Subspace) -> Array:
     """Points near the base with some of every term, whichever rows will be asked for."""
     terms = max(map(len, subspace.terms.values()))
@@ -148,15 +137,15 @@ def _grouped(
         growth /= excess
         replay = _checked(Replay(landscape, subspace, growth), subspace)
         replay.fill_cache()
-    rows, timed = _probes(subspace)[:size], partial(_seconds, landscape.device)
+    rows, time_of = _probes(subspace)[:size], partial(timed, landscape.device)
     group, alone = _table(replay.measure(rows, size)), _table(replay.measure(rows[-1:]))
     turned = _table(replay.measure(np.roll(rows, 1, axis=0), size))
     rounding = 1e-6 * np.abs(np.nan_to_num(group, posinf=0, neginf=0)).max(axis=0)
     agrees = np.isclose(group[-1:], alone, rtol=1e-4, atol=rounding, equal_nan=True).all()
     if not (agrees and np.array_equal(np.roll(group, 1, axis=0), turned, equal_nan=True)):
         raise NotTraceableError("a group's values differ from those of single points")
-    seconds = min(timed(lambda: replay.measure(rows, size)) for _ in range(2)) / size
-    if seconds >= GAIN * min(timed(lambda: single.measure(rows[:1])) for _ in range(3)):
+    seconds = min(time_of(lambda: replay.measure(rows, size)) for _ in range(2)) / size
+    if seconds >= GAIN * min(time_of(lambda: single.measure(rows[:1])) for _ in range(3)):
         raise NotTraceableError("it is no faster")
     return Strategy(traced=True, growth=growth, together=size), replay
 
