@@ -8,7 +8,7 @@ import argparse
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import chain, islice
 from unittest import mock
 
@@ -68,13 +68,12 @@ class Trained:
         inputs, targets = self.case.data()
         return self.case.loss(functional_call(self.model, point, inputs).double(), targets).item()
 
-    @cached_property
-    def _whole(self) -> Landscape:
-        return landscape_of(bs.Objective(self.model, self.case.loss, self.case.data()))
-
-    def fresh(self, examples: int, generator: torch.Generator) -> Landscape:
-        rows = torch.randperm(POPULATION, generator=generator)[:examples]
-        return self._whole.with_data(self._whole.data.take(rows))
+    def fresh(self, examples: int, count: int, seed: int) -> list[Landscape]:
+        """So many samples of the population."""
+        whole = landscape_of(bs.Objective(self.model, self.case.loss, self.case.data()))
+        generator = torch.Generator().manual_seed(seed)
+        rows = (torch.randperm(POPULATION, generator=generator)[:examples] for _ in range(count))
+        return [whole.with_data(whole.data.take(each)) for each in rows]
 
     def confirmed(self, call: Callable[[], object]) -> Iterator[Judge]:
         """The changes that `call` confirms. A step of no length gains 0, and is left out."""
@@ -141,23 +140,22 @@ def rates(trained: Trained, examples: int, draw: int) -> Iterator[Judge]:
 GAINS = {each.__name__: each for each in (steps, merges, rates)}
 
 
-def judged(
-    gain: str, trained: Trained, size: int, draws: int, seed: int
-) -> list[tuple[Estimate, float]]:
+def coverage(gain: str, trained: Trained, samples: list[Landscape], seed: int) -> float:
+    """Each change has its share of the samples."""
     searches = range(seed * MOST_SEARCHES, (seed + 1) * MOST_SEARCHES)
-    found = chain.from_iterable(GAINS[gain](trained, size, draw) for draw in searches)
-    generator = torch.Generator().manual_seed(seed)
-    return [
-        each
-        for judge in islice(found, CHANGES)
-        for _ in range(draws)
-        for each in judge(trained.fresh(size, generator))
+    found = chain.from_iterable(GAINS[gain](trained, samples[0].examples, n) for n in searches)
+    held = [
+        each.low <= truth <= each.high
+        for number, judge in enumerate(islice(found, CHANGES))
+        for sample in samples[number::CHANGES]
+        for each, truth in judge(sample)
     ]
+    return float(np.mean(held))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draws", type=int, default=25, help="for each change")
+    parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the networks and the draws")
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--gains", nargs="+", choices=GAINS, default=list(GAINS))
@@ -170,10 +168,8 @@ def main() -> None:
         trained = Trained(case, case.trained(seed, seed), case.trained(seed, seed + 1))
         for size in SIZES:
             cells = [name, f"{trained.true_loss({}):.2g}", f"{size:,}"]
-            for gain in options.gains:
-                found = judged(gain, trained, size, options.draws, seed)
-                held = [each.low <= truth <= each.high for each, truth in found]
-                cells.append(f"{100 * np.mean(held):.0f}")
+            samples = trained.fresh(size, options.draws, seed)
+            cells += [f"{100 * coverage(g, trained, samples, seed):.0f}" for g in options.gains]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -108,7 +108,8 @@ class Case:
         self, model: nn.Module, rows: Tensor, seed: int, batchnorm: str = "keep"
     ) -> bs.Objective:
         """Each row has a number: one that is drawn twice is new evidence, and no copy."""
-        data = (*(part[rows] for part in self.data()), torch.arange(len(rows)))
+        numbers = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+        data = (*(part[rows] for part in self.data()), numbers)
         return bs.Objective(
             model, self.loss, data, forward=_forward, seed=seed, batchnorm=batchnorm
         )

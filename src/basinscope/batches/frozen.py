@@ -119,9 +119,9 @@ class FrozenData:
         """The batches as they were frozen, or the same examples in batches of `size`."""
         return [batch for block in self.blocks for batch in block.cut(size)]
 
-    def whole(self) -> "FrozenData":
-        """The same batches, never to be cut or joined."""
-        blocks = (Block(batch, (count(batch),), is_whole=True) for batch in self.cut())
+    def whole(self, size: int | None = None) -> "FrozenData":
+        """The batches that `cut` gives, never to be cut or joined."""
+        blocks = (Block(batch, (count(batch),), is_whole=True) for batch in self.cut(size))
         return FrozenData(tuple(blocks))
 
     def head(self, examples: int) -> Any:

@@ -256,13 +256,12 @@ class Recovery:
             name: ("step", [line[length].get(name, math.nan) for length in lengths])
             for name in before.scalars
         }
-        return xr.Dataset(along, {"step": lengths}).assign(
+        return xr.Dataset(along | confirmed.gain.variables("gain"), {"step": lengths}).assign(
             evaluated=("step", np.ones(len(lengths), bool)),
             move=best_move,
             length=best_length,
             expected=before.loss - lowest,
             start_loss=(before.loss + confirmed.before.loss) / 2,
-            **confirmed.gain.variables("gain"),
         )
 
 

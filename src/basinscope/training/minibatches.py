@@ -24,22 +24,25 @@ class Examples:
     """Some units of frozen data: examples if all have one shape, and otherwise batches."""
 
     data: FrozenData
+    in_units: FrozenData  # The same examples, with these as its units.
     units: Tensor
     pieces: int = 1  # How many units each frozen batch has become.
 
     @classmethod
     def shuffled(cls, data: FrozenData, seed: int) -> "Examples":
-        if data.has_one_shape or not data.divisible:
-            return cls(data, data.split([1], seed)[0])
-        # The copies of a row would tie all their batches into one part.
-        data = data.without_copies()
-        data, pieces = (data.shuffled()[0], _PIECES) if data.is_ordered else (data, 1)
-        units = len(_cut(data, pieces))
-        return cls(data, torch.randperm(units, generator=_generator(seed), device="cpu"), pieces)
+        in_units, size, pieces = data, None, 1
+        if data.divisible and not data.has_one_shape:
+            # The copies of a row would tie all their batches into one part.
+            data = data.without_copies()
+            if data.is_ordered:
+                data, pieces = data.shuffled()[0], _PIECES
+                size = max(max(data.blocks[0].sizes) // pieces, 2)
+            in_units = data.whole(size)
+        return cls(data, in_units, in_units.split([1], seed)[0], pieces)
 
     @cached_property
     def _batches(self) -> list[Any] | None:
-        return None if self.data.has_one_shape else _cut(self.data, self.pieces)
+        return None if self.data.has_one_shape else self.in_units.cut()
 
     def __len__(self) -> int:
         if self._batches is None:
@@ -48,18 +51,14 @@ class Examples:
 
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
         """About `share` of all the units, and the rest. Neither is empty."""
-        by_batch = self.data.divisible and not self.data.has_one_shape
-        distinct = len(self.units) if by_batch else self.data.distinct
+        distinct = self.in_units.distinct
         if distinct < 2:
             raise BasinscopeError(
                 "data has one example, or one batch that cannot be cut, so none can be set aside "
                 "to judge the trials. Give the objective more data, or held_out=."
             )
         edge = min(max(round(share * distinct), 1), distinct - 1)
-        if by_batch:
-            first, second = self.units[:edge], self.units[edge:]
-        else:
-            first, second = self.data.split([edge / distinct, 1 - edge / distinct], seed)
+        first, second = self.in_units.split([edge / distinct, 1 - edge / distinct], seed)
         return replace(self, units=first), replace(self, units=second)
 
     def batches(self, size: int) -> Iterator[Any]:
@@ -78,7 +77,7 @@ class Examples:
 
     def minibatches(self, size: int, seed: int) -> Iterator[Minibatch]:
         """Epoch after epoch without end, in an order that depends on `seed` alone."""
-        generator = _generator(seed)
+        generator = torch.Generator().manual_seed(seed)
         size = min(size, len(self))
         parts: Minibatch = []
         while True:
@@ -101,14 +100,6 @@ class Examples:
 
     def _rows(self, rows: Tensor) -> Any:
         return next(self.data.gather(rows))[1]
-
-
-def _generator(seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(seed)
-
-
-def _cut(data: FrozenData, pieces: int) -> list[Any]:
-    return data.cut(None if pieces == 1 else max(max(data.blocks[0].sizes) // pieces, 2))
 
 
 def warn_of_other_batch_size(data: FrozenData, size: int) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain, count
 
@@ -199,6 +199,6 @@ def _against_best_parent(samples: Samples, parents: list[str]) -> AveragingGain:
     loss, kept = samples.scalars[f"{prefix}loss"], samples.kept[prefix]
     best = int(np.nan_to_num(loss[: len(parents)], nan=np.inf).argmin())
     before, after = kept[best], kept[len(loss) - 1]
-    found = astuple(gain(before, after, among=len(parents)))
-    figures = before.loss, after.loss, *found
+    found = gain(before, after, among=len(parents))
+    figures = before.loss, after.loss, found.value, found.se, found.low, found.high
     return AveragingGain(parents, parents[best], *figures, held_out=bool(prefix))

@@ -11,7 +11,7 @@ from basinscope.basins.merging.tasks import as_loss
 from basinscope.linalg.sampling import Estimate
 from basinscope.objective.gains import mean_gain
 from basinscope.objective.measurement import Measurement
-from basinscope.training import trials
+from basinscope.training.trials import Candidate, Trials
 from basinscope.weights.points import Point
 
 
@@ -29,8 +29,8 @@ def final_test(search: Search, reader: Reader) -> tuple[ScoredMerge, xr.Dataset]
             return point
         return reader.fitted(reader.state_dict(point, reader.dtypes), "The merge")
 
-    start, merged = as_returned(single), trials.Candidate(merge.name, as_returned(merge))
-    pairs = [trials.Trials(task.parts, start, measure).confirm(merged) for task in tasks]
+    start, merged = as_returned(single), Candidate(merge.name, as_returned(merge))
+    pairs = [Trials(task.parts, start, measure).confirm(merged) for task in tasks]
     del start, merged  # Each is as large as the model.
     alone = [
         pair.before if each is single else measure(t.report, search.point(each.mixture, each.fresh))

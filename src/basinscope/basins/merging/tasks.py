@@ -1,6 +1,5 @@
 """The tasks on which merges are judged, each with separate examples to fit, choose and report."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,9 +10,9 @@ import torch
 from basinscope.basins.traced_passes import at_most
 from basinscope.batches.frozen import FrozenData
 from basinscope.errors import BasinscopeError
-from basinscope.objective.landscape import Landscape, landscape_of
+from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.measurement import Array, Measurement
-from basinscope.objective.objective import Objective
+from basinscope.runtime.timing import timed
 from basinscope.training.parts import Parts
 from basinscope.weights.points import Point
 
@@ -71,7 +70,7 @@ def metric_named(name: str, maximize: bool | None) -> Metric:
     return Metric(name, bool(maximize))
 
 
-def landscapes_of(objective: Objective | Mapping[str, Objective]) -> dict[str, Landscape]:
+def landscapes_of(objective: ObjectiveLike | Mapping[str, ObjectiveLike]) -> dict[str, Landscape]:
     """The landscape of each task. They must all be functions of the same weights."""
     named = objective if isinstance(objective, Mapping) else {"task": objective}
     landscapes = {str(name): landscape_of(each) for name, each in named.items()}
@@ -94,9 +93,7 @@ def landscapes_of(objective: Objective | Mapping[str, Objective]) -> dict[str, L
 def seconds_per_example(landscape: Landscape, point: Point) -> float:
     few = at_most(landscape, _TIMED_EXAMPLES).variant(batchnorm="keep")
     few.measure(point)  # The first pass also runs checks.
-    began = time.monotonic()
-    few.measure()
-    return max(time.monotonic() - began, 1e-6) / few.examples
+    return max(timed(few.device, few.measure), 1e-6) / few.examples
 
 
 def task_of(landscape: Landscape, most: Sequence[float]) -> MergeTask:
