@@ -32,7 +32,7 @@ class CurveTrainer:
         self.network = landscape.differentiable(controls[0])
         self.tensors = self.network.tensors
         self.bends, self.subspace = controls[1:-1], _all_moving(controls, landscape.layout.names)
-        fits = landscape.evaluator().batch_weights.batch_size or _BATCH_SIZE
+        fits = landscape.evaluator().batch_shares.batch_size or _BATCH_SIZE
         batches = self.network.weighted_batches(min(fits, _BATCH_SIZE))
         self.batch_count, self.batches = len(batches), endless(batches, landscape.seed)
         sizes = _sizes(controls[0], controls[-1], landscape.layout.names)

@@ -9,7 +9,7 @@ from basinscope.batches import nested
 from basinscope.batches.frozen import count
 from basinscope.batches.objects import all_tensors
 from basinscope.errors import BasinscopeError
-from basinscope.objective.batch_weights import WeightedBatch
+from basinscope.objective.batch_shares import WeightedBatch
 from basinscope.objective.classification import predictions
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import ObjectiveLike, landscape_of
@@ -56,7 +56,7 @@ def functional_distance(objective: ObjectiveLike, a: Weights, b: Weights) -> xr.
         )
     anchors = anchors_of(landscape, (a, b), "ab")
     first, second = map(landscape.differentiable, anchors.values())
-    batches = landscape.evaluator(landscape.held_out).batch_weights.weighted_batches()
+    batches = landscape.evaluator(landscape.held_out).batch_shares.weighted_batches()
     sums = torch.zeros(3, 0, dtype=torch.float64, device="cpu")
     with torch.no_grad(), first.running(), second.running():
         for each in track(batches, "Functional distance"):

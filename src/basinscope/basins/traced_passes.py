@@ -20,9 +20,9 @@ def traced(network: DifferentiableLoss, batch: Any, observe: Observer | None = N
 
 def batches_of(landscape: Landscape, most_examples: int) -> list[Any]:
     """All the data, in fair batches of at most that size if the model allows it."""
-    batch_weights = landscape.evaluator().batch_weights.mixed
-    size = min(batch_weights.batch_size or most_examples, most_examples)
-    return [each.batch for each in batch_weights.weighted_batches(size) if each.share]
+    batch_shares = landscape.evaluator().batch_shares.mixed
+    size = min(batch_shares.batch_size or most_examples, most_examples)
+    return [each.batch for each in batch_shares.weighted_batches(size) if each.share]
 
 
 def at_most(landscape: Landscape, examples: int) -> Landscape:

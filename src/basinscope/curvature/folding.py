@@ -16,7 +16,7 @@ from basinscope.curvature.second_order.fast_ops import use_direct_convolutions, 
 from basinscope.curvature.terms import Parts, Summand, build_term, random_direction
 from basinscope.graph.rewriting import fold_batchnorm
 from basinscope.graph.tracing import REPLAY_ERRORS, NotTraceableError, batch_form, trace
-from basinscope.objective.batch_weights import WeightedBatch
+from basinscope.objective.batch_shares import WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
 from basinscope.runtime.logs import attempt, gave_up

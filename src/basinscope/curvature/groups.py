@@ -9,7 +9,7 @@ from torch import Tensor
 
 from basinscope.batches import nested
 from basinscope.batches.frozen import Block, FrozenData, count
-from basinscope.objective.batch_weights import LEAST_BATCHES, BatchWeights, WeightedBatch
+from basinscope.objective.batch_shares import LEAST_BATCHES, BatchShares, WeightedBatch
 
 _GROUPS = 16
 _LEAST_GROUPS, _LEAST_EXAMPLES = 4, 16
@@ -30,17 +30,17 @@ class Groups:
     `weights` is the share of the whole that each group is expected to contribute.
     """
 
-    def __init__(self, batch_weights: BatchWeights, batches: list[WeightedBatch], seed: int):
-        self.are_cut_anew = len(batches) < LEAST_BATCHES and batch_weights.any_cut
-        self.batches = _shuffled(batch_weights.mixed, seed) if self.are_cut_anew else batches
-        summed = "loss" in batch_weights.summed
+    def __init__(self, batch_shares: BatchShares, batches: list[WeightedBatch], seed: int):
+        self.are_cut_anew = len(batches) < LEAST_BATCHES and batch_shares.any_cut
+        self.batches = _shuffled(batch_shares.mixed, seed) if self.are_cut_anew else batches
+        summed = "loss" in batch_shares.summed
         sizes = np.array([count(each.batch) if summed else each.share for each in self.batches])
         self.weights = sizes / sizes.sum()
-        self.why_too_few = _why_too_few(batch_weights, self.weights)
+        self.why_too_few = _why_too_few(batch_shares, self.weights)
 
 
-def _shuffled(batch_weights: BatchWeights, seed: int) -> list[WeightedBatch]:
-    data, generator = batch_weights.data, torch.Generator().manual_seed(seed)
+def _shuffled(batch_shares: BatchShares, seed: int) -> list[WeightedBatch]:
+    data, generator = batch_shares.data, torch.Generator().manual_seed(seed)
     blocks, places, start = [], [], 0
     for block in data.blocks:
         order = torch.randperm(block.examples, generator=generator)
@@ -49,13 +49,13 @@ def _shuffled(batch_weights: BatchWeights, seed: int) -> list[WeightedBatch]:
         blocks.append(Block(nested.take(block.content, order), sizes))
         places.append(start + order)
         start += block.examples
-    shares = {name: each[torch.cat(places)] for name, each in batch_weights.shares.items()}
-    anew = replace(batch_weights, data=FrozenData(tuple(blocks)), shares=shares, batch_size=None)
+    shares = {name: each[torch.cat(places)] for name, each in batch_shares.shares.items()}
+    anew = replace(batch_shares, data=FrozenData(tuple(blocks)), shares=shares, batch_size=None)
     return [group for group in anew.weighted_batches() if group.share]
 
 
-def _why_too_few(batch_weights: BatchWeights, weights: np.ndarray) -> str:
-    data, groups = batch_weights.data, len(weights)
+def _why_too_few(batch_shares: BatchShares, weights: np.ndarray) -> str:
+    data, groups = batch_shares.data, len(weights)
     # Groups of unequal weight count for fewer.
     enough = round(1 / (weights @ weights)) >= _LEAST_GROUPS
     if enough and data.examples >= _LEAST_EXAMPLES:
@@ -67,7 +67,7 @@ def _why_too_few(batch_weights: BatchWeights, weights: np.ndarray) -> str:
         )
     if data.examples < _LEAST_EXAMPLES:
         return f"An interval needs {_LEAST_EXAMPLES} examples or more, and has {data.examples}."
-    if batch_weights.any_cut:
+    if batch_shares.any_cut:
         return "A few examples have nearly all the weight in the loss. Give more that count."
     return (
         f"An interval needs {_LEAST_GROUPS} or more batches of about equal weight, and has "

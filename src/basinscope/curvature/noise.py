@@ -15,7 +15,7 @@ from basinscope.batches.frozen import count
 from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
 from basinscope.errors import BasinscopeError
 from basinscope.linalg.sampling import t_factor
-from basinscope.objective.batch_weights import BatchWeights, WeightedBatch
+from basinscope.objective.batch_shares import BatchShares, WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.measurement import Array
@@ -108,7 +108,7 @@ class _Groups:
 
 def _groups(landscape: Landscape, number: int) -> _Groups:
     """Dealt at random if that is possible, since neighbours in sorted data are alike."""
-    weighing = landscape.evaluator().batch_weights
+    weighing = landscape.evaluator().batch_shares
     shares = weighing.shares["loss"]
     batches: list[Callable[[], Iterable[WeightedBatch]]]
     if weighing.per_example and not (landscape.batchnorm == "batch" and landscape.has_batchnorm):
@@ -124,7 +124,7 @@ def _groups(landscape: Landscape, number: int) -> _Groups:
     return _Groups(list(compress(batches, totals)), totals[totals != 0] / totals.sum())
 
 
-def _batches_of(weighing: BatchWeights, rows: Tensor) -> Iterator[WeightedBatch]:
+def _batches_of(weighing: BatchShares, rows: Tensor) -> Iterator[WeightedBatch]:
     size = weighing.batch_size or max(max(block.sizes) for block in weighing.data.blocks)
     for some in rows.tensor_split(math.ceil(len(rows) / size)):
         for part, batch in weighing.data.gather(some):

@@ -22,7 +22,7 @@ from basinscope.curvature.second_order.custom_functions import check_custom_func
 from basinscope.curvature.second_order.differentiable import twice_differentiable, widened
 from basinscope.curvature.terms import DifferentiatedTerm, Parts, Summand, build_term, choose_step
 from basinscope.linalg.symmetric import NotFiniteError
-from basinscope.objective.batch_weights import WeightedBatch
+from basinscope.objective.batch_shares import WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
 from basinscope.runtime.devices import halving_on_out_of_memory
@@ -128,9 +128,9 @@ class ProductPasses:
     def groups(self) -> Groups:
         self.first_order()
         if self._groups is None:
-            batch_weights = self.landscape.evaluator().batch_weights
+            batch_shares = self.landscape.evaluator().batch_shares
             batches = self.model_loss.weighted_batches(self._batch_size)
-            self._groups = Groups(batch_weights, batches, self.landscape.seed)
+            self._groups = Groups(batch_shares, batches, self.landscape.seed)
         return self._groups
 
     def multiply_by_group(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from basinscope.objective.batch_weights import WeightedBatch
+from basinscope.objective.batch_shares import WeightedBatch
 from basinscope.objective.evaluator import Evaluator
 from basinscope.objective.replica import Replica
 
@@ -31,7 +31,7 @@ class DifferentiableLoss:
         """Those that count, each a fair sample; of `batch_size` if the cut makes no difference."""
         return [
             weighted
-            for weighted in self._evaluator.batch_weights.mixed.weighted_batches(batch_size)
+            for weighted in self._evaluator.batch_shares.mixed.weighted_batches(batch_size)
             if weighted.share
         ]
 

@@ -15,7 +15,7 @@ from basinscope.batches.frozen import FrozenData, count
 from basinscope.batches.rows import features, order_shows
 from basinscope.objective import autotuning, batchnorm
 from basinscope.objective.autotuning import TuningChoices
-from basinscope.objective.batch_weights import BatchWeights, WeightedBatch, find_batch_weights
+from basinscope.objective.batch_shares import BatchShares, WeightedBatch, find_batch_shares
 from basinscope.objective.classification import predictions
 from basinscope.objective.measurement import Copies, Measurement, row_sums, standard_error
 from basinscope.objective.model_copies import ModelCopies
@@ -84,15 +84,15 @@ class Evaluator:
     def replica(self) -> Replica:
         return self._copies.shared
 
-    def check_with(self, replica: Replica) -> BatchWeights:
+    def check_with(self, replica: Replica) -> BatchShares:
         """Find how the batches add up, with `replica` where it stands, unless that is known."""
-        known, key = self._shared.batch_weights, (self.data, self.mode, self._keeps_batches)
+        known, key = self._shared.batch_shares, (self.data, self.mode, self._keeps_batches)
         # A fixed budget, not the free memory, so that a cut that matters is alike everywhere.
         size = min(DEFAULT_BATCH_SIZE, self._footprint.examples_within(2**27))
         fixed, keeps = self._shared.batch_size_is_fixed, self._keeps_batches
 
-        def find() -> BatchWeights:
-            return find_batch_weights(replica, self.data, self.mode, size, fixed, keeps)
+        def find() -> BatchShares:
+            return find_batch_shares(replica, self.data, self.mode, size, fixed, keeps)
 
         def halve() -> bool:
             nonlocal size
@@ -104,8 +104,8 @@ class Evaluator:
         return known[key]
 
     @cached_property
-    def batch_weights(self) -> BatchWeights:
-        known = self._shared.batch_weights.get((self.data, self.mode, self._keeps_batches))
+    def batch_shares(self) -> BatchShares:
+        known = self._shared.batch_shares.get((self.data, self.mode, self._keeps_batches))
         return known or self.check_with(self.replica)
 
     @cached_property
@@ -115,17 +115,17 @@ class Evaluator:
     @property
     def weighted_batches(self) -> list[WeightedBatch]:
         size = None
-        if self.batch_weights.any_cut:
+        if self.batch_shares.any_cut:
             size = self._choices.remember(f"batch size:{self.name}", self._time_sizes)
         if size not in self._weighted_batches:
-            self._weighted_batches = {size: self.batch_weights.weighted_batches(size)}
+            self._weighted_batches = {size: self.batch_shares.weighted_batches(size)}
         return self._weighted_batches[size]
 
     def resized_batches(self, growth: float) -> list[WeightedBatch]:
         """Batches with `growth` times the examples in each, if the cut makes no difference."""
-        if growth == 1 or not self.batch_weights.any_cut:
+        if growth == 1 or not self.batch_shares.any_cut:
             return self.weighted_batches
-        return self.batch_weights.weighted_batches(
+        return self.batch_shares.weighted_batches(
             ceil(growth * count(self.weighted_batches[0].batch))
         )
 
@@ -147,11 +147,11 @@ class Evaluator:
         """The fingerprint of the data in the order in which its batches are cut."""
         if self.mode == "recompute":
             return self._statistics_source()[0].fingerprint
-        return self.batch_weights.data.fingerprint
+        return self.batch_shares.data.fingerprint
 
     @property
     def _has_fixed_cut(self) -> bool:
-        weights = self.batch_weights
+        weights = self.batch_shares
         return not self.data.divisible or (weights.batch_size is None and not weights.per_example)
 
     def _statistics_source(self) -> tuple[FrozenData, int | None]:
@@ -159,7 +159,7 @@ class Evaluator:
         # Only running out of memory makes this choice.
         size = self._choices.made.get(f"statistics batch size:{self.name}")
         if size not in self._for_statistics:
-            data = self.batch_weights.data
+            data = self.batch_shares.data
             if not self._has_fixed_cut:
                 batches = batchnorm.statistics_batches(data, self._footprint, size)
                 if len(batches) > 1 and order_shows(features(batches), [list(map(count, batches))]):
@@ -170,8 +170,8 @@ class Evaluator:
     @cached_property
     def shares(self) -> np.ndarray:
         """The factor of each unit: an example if the loss can be had for one, else a batch."""
-        if self.batch_weights.per_example:
-            return self.batch_weights.shares["loss"].numpy()
+        if self.batch_shares.per_example:
+            return self.batch_shares.shares["loss"].numpy()
         return np.array([weighted.share for weighted in self.weighted_batches])
 
     def recompute_statistics(self, replica: Replica) -> None:
@@ -199,7 +199,7 @@ class Evaluator:
     def _halve_batch(self) -> bool:
         key = f"batch size:{self.name}"
         size = self._choices.made.get(key, 32)
-        if size < 2 or not self.batch_weights.any_cut:
+        if size < 2 or not self.batch_shares.any_cut:
             return False
         self._choices.revise(key, size // 2)
         return True
@@ -269,14 +269,14 @@ class Evaluator:
             if not isinstance(output, Tensor) or output.isfinite().all():
                 raise
             missing = output.new_full(
-                (count(batch) if self.batch_weights.per_example else 1,), np.nan
+                (count(batch) if self.batch_shares.per_example else 1,), np.nan
             )
             return missing, missing.new_zeros(2).long(), dict.fromkeys(task.metrics, missing[0])
         self._is_classifier = found is not None
         return values, found and found.tally(), metrics
 
     def _values(self, task: Task, output: Any, target: Any, rows: int) -> Tensor:
-        if not self.batch_weights.per_example:
+        if not self.batch_shares.per_example:
             return task.score(output, target).mean()[None]
         if task.loss is None:
             return torch.as_tensor(output).reshape(rows, -1).mean(1)

@@ -360,8 +360,8 @@ class Landscape:
 
     @torch.no_grad()
     def _time_formats(self) -> bool:
-        batch_weights = self.evaluator().batch_weights
-        small = self.data.head(min(32, batch_weights.batch_size or 32))
+        batch_shares = self.evaluator().batch_shares
+        small = self.data.head(min(32, batch_shares.batch_size or 32))
         with self.replica.running():
-            batch = small if batch_weights.any_cut else batch_weights.weighted_batches()[0].batch
+            batch = small if batch_shares.any_cut else batch_shares.weighted_batches()[0].batch
             return autotuning.channels_last_is_faster(self.replica, batch)

@@ -12,7 +12,7 @@ from basinscope.batches import nested, objects
 from basinscope.batches.frozen import FrozenData, count
 from basinscope.errors import BasinscopeError, brief
 from basinscope.objective import observations
-from basinscope.objective.batch_weights import examples_are_independent
+from basinscope.objective.batch_shares import examples_are_independent
 from basinscope.objective.batchnorm import named_norm_layers, norm_layers
 from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.replica import MACHINERY, Replica, RunMode, is_from_torch_nn

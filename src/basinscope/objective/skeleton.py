@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from basinscope.batches.freezing import DataSources
 from basinscope.batches.frozen import FrozenData
-from basinscope.objective.batch_weights import BatchWeights
+from basinscope.objective.batch_shares import BatchShares
 from basinscope.objective.batchnorm import named_norm_layers
 from basinscope.objective.copies import ModelCopy, copy_into, hollow_copy, stored_tensors, unwrapped
 from basinscope.objective.extra_state import ExtraState, extra_states
@@ -106,5 +106,5 @@ class SharedState:
     batch_size_is_fixed: bool
     choices: dict[str, Any] = field(default_factory=dict)
     subsets: dict[tuple[FrozenData, int, int], FrozenData] = field(default_factory=dict)
-    batch_weights: dict[tuple[FrozenData, str, bool], BatchWeights] = field(default_factory=dict)
+    batch_shares: dict[tuple[FrozenData, str, bool], BatchShares] = field(default_factory=dict)
     checked: dict[tuple[str, ...], RunMode] = field(default_factory=dict)  # By the guard.

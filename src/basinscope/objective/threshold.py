@@ -43,7 +43,7 @@ def constant_loss(
     few = landscape.variant(examples=size, held_out=False)
     evaluator, key = few.evaluator(), sketch(point)
     few.replica.load(point)
-    is_summed = "loss" in evaluator.batch_weights.summed
+    is_summed = "loss" in evaluator.batch_shares.summed
     factor = (examples or landscape.examples) / few.examples if is_summed else 1
     enough = least / factor
     lowest, sought = evaluator.constant_losses.get(key, (math.inf, math.inf))

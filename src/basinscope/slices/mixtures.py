@@ -106,7 +106,7 @@ def _comparison(
     replica, batches = landscape.replica, [landscape.sample]
     if any(point[name].numel() > 1 for name in names):  # A row may matter to one example alone.
         replica.load(point)
-        weights = landscape.variant(batchnorm="keep").evaluator().batch_weights
+        weights = landscape.variant(batchnorm="keep").evaluator().batch_shares
         batches = [each.batch for each in weights.weighted_batches(weights.batch_size)]
 
     @torch.no_grad()

@@ -71,7 +71,7 @@ def sample(
     """
     samples, job = Samples(len(coefficients), keep_units=keep_units), landscape.job
     total = expected_points(len(coefficients), tolerance)
-    _settle_batch_weights(landscape, subspace.base)
+    _settle_batch_shares(landscape, subspace.base)
     evaluator = evaluator_for(landscape, subspace, total)
     prefix = _key(landscape, keep_units, subspace.contents()) if job.stores else ""
 
@@ -119,11 +119,11 @@ def expected_points(cells: int, tolerance: float | None) -> int:
     return cells if tolerance is None else min(cells, max(round(ADAPTIVE_SHARE * cells), 200))
 
 
-def _settle_batch_weights(landscape: Landscape, point: Point) -> None:
+def _settle_batch_shares(landscape: Landscape, point: Point) -> None:
     """Work out at `point` how batches add up: a resume starts at another cell than the first."""
     landscape.replica.load(point)
     for split in filter(None, (landscape.data, landscape.held_out)):
-        landscape.evaluator(split).batch_weights  # noqa: B018
+        landscape.evaluator(split).batch_shares  # noqa: B018
 
 
 def _key(landscape: Landscape, keep_units: bool, weights: Iterable[Any]) -> str:

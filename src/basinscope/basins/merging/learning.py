@@ -92,7 +92,7 @@ class _Minibatches:
         for name, tensor in network.parameters.items():
             tensor.requires_grad_(name in names)
         self._tensors = {name: network.tensors[name].requires_grad_() for name in names}
-        fits = landscape.evaluator().batch_weights.batch_size or size
+        fits = landscape.evaluator().batch_shares.batch_size or size
         self._batches = network.weighted_batches(min(fits, size))
         self._random, self._order = np.random.default_rng(landscape.seed), list[int]()
 

@@ -167,7 +167,7 @@ def as_loss(metric: Metric, landscape: Landscape, point: Point) -> Measurement:
 def _by_group(landscape: Landscape, metric: str) -> tuple[Array, Array]:
     """The metric on groups of examples where the replica stands, and the share of each."""
     evaluator = landscape.evaluator()
-    weights = evaluator.batch_weights
+    weights = evaluator.batch_shares
     if metric == "accuracy" and weights.per_example:
         weights = replace(weights, any_cut=True)
     size = min(max(landscape.examples // _GROUPS, 1), weights.batch_size or landscape.examples)

@@ -16,7 +16,7 @@ from basinscope.basins.symmetry.permutations import Block, Group, Orders, permut
 from basinscope.basins.symmetry.relaxation import RelaxedOrders
 from basinscope.basins.symmetry.scales import Scale
 from basinscope.basins.traced_passes import endless, evenly_spaced
-from basinscope.objective.batch_weights import WeightedBatch
+from basinscope.objective.batch_shares import WeightedBatch
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.threshold import adam_epsilon
 from basinscope.runtime.progress import track
@@ -37,7 +37,7 @@ class Refinement:
         landscape = landscape.with_data(landscape.data.without_copies()).variant(batchnorm="batch")
         self.reference, self.seed, self.device = reference, landscape.seed, landscape.device
         self.network = landscape.differentiable(reference)
-        fits = landscape.evaluator().batch_weights.batch_size or _BATCH_SIZE
+        fits = landscape.evaluator().batch_shares.batch_size or _BATCH_SIZE
         batches = self.network.weighted_batches(min(fits, _BATCH_SIZE))
         kept = evenly_spaced(range(len(batches)), min(len(batches) // 4, _MOST_JUDGING_BATCHES))
         self.judging = [batches[place] for place in kept] or batches

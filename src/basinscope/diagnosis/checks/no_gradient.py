@@ -17,7 +17,7 @@ from basinscope.diagnosis.problems.observed_pass import (
 from basinscope.diagnosis.problems.specimens import network, task
 from basinscope.diagnosis.problems.subject import Subject
 from basinscope.findings.problems import layers_in_words
-from basinscope.objective.batch_weights import WeightedBatch
+from basinscope.objective.batch_shares import WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
 from basinscope.weights.points import Point

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from basinscope.graph.structure import Graph, Node, Value, record, tensors_in
-from basinscope.objective.batch_weights import WeightedBatch
+from basinscope.objective.batch_shares import WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
 

@@ -22,7 +22,7 @@ from basinscope.diagnosis.problems.observed_pass import (
 )
 from basinscope.graph.layers import Layer, layer_at
 from basinscope.graph.structure import Node, Value
-from basinscope.objective.batch_weights import WeightedBatch
+from basinscope.objective.batch_shares import WeightedBatch
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.provenance import labelled

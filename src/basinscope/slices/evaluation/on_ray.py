@@ -89,7 +89,7 @@ class RayPointEvaluator:
             yield from ((chunk.first + index, measurements) for index, measurements in found)
 
     def _splits(self) -> list[FrozenData]:
-        return [evaluator.batch_weights.data for evaluator in self._evaluators()]
+        return [evaluator.batch_shares.data for evaluator in self._evaluators()]
 
     def _evaluators(self) -> list[Evaluator]:
         landscape = self._landscape
@@ -104,9 +104,9 @@ class RayPointEvaluator:
         for name, split in zip(names, splits, strict=True):
             self._pool.share(name, 0, split.blocks)
         # The data has travelled apart, and only once.
-        batch_weights = [replace(e.batch_weights, data=FrozenData(())) for e in self._evaluators()]
+        batch_shares = [replace(e.batch_shares, data=FrozenData(())) for e in self._evaluators()]
         assignment = Assignment(
-            list(zip(names, batch_weights, strict=True)),
+            list(zip(names, batch_shares, strict=True)),
             landscape.seed,
             landscape.batchnorm,
             landscape.resting,
@@ -128,7 +128,7 @@ class RayPointEvaluator:
 class Assignment:
     """What a worker needs for one slice, beside the model and the batches."""
 
-    splits: list[tuple[str, Any]]  # The name of its batches, and their `BatchWeights`.
+    splits: list[tuple[str, Any]]  # The name of its batches, and their `BatchShares`.
     seed: int
     batchnorm: str
     resting: frozenset[str]
@@ -147,8 +147,8 @@ class Assignment:
         landscape.frozen_norms = self.resting
         landscape.use_mode(self.mode)
         landscape.choices.made.update(self.choices)
-        for split, (_, batch_weights) in zip((landscape.data, landscape.held_out), self.splits):  # noqa: B905
-            landscape.evaluator(split).batch_weights = replace(batch_weights, data=split)
+        for split, (_, batch_shares) in zip((landscape.data, landscape.held_out), self.splits):  # noqa: B905
+            landscape.evaluator(split).batch_shares = replace(batch_shares, data=split)
         placed = nested.map_tensors(
             lambda tensor: tensor.to(landscape.device), [self.subspace.base, self.subspace.terms]
         )

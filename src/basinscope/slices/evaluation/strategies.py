@@ -117,7 +117,7 @@ def _probes(subspace: Subspace) -> Array:
 def _growth(landscape: Landscape, replay: Replay) -> int:
     """Small batches are joined until their activations would leave the processor's cache."""
     evaluator = landscape.evaluator()
-    if not evaluator.batch_weights.any_cut:
+    if not evaluator.batch_shares.any_cut:
         return 1
     return max(min(_ACTIVATION_BYTES // replay.widest_made, len(evaluator.weighted_batches)), 1)
 
@@ -132,7 +132,7 @@ def _grouped(
     size = next((size for size in sizes if size * single.widest <= _GROUP_BYTES), sizes[-1])
     replay, excess = single, ceil(size * single.widest / _GROUP_BYTES)
     if excess > 1:  # Smaller batches make room for the group.
-        if excess > _MOST_CUTS or not landscape.evaluator().batch_weights.any_cut:
+        if excess > _MOST_CUTS or not landscape.evaluator().batch_shares.any_cut:
             raise NotTraceableError("the batches are too large")
         growth /= excess
         replay = _checked(Replay(landscape, subspace, growth), subspace)

@@ -35,7 +35,7 @@ class WeightedBatch:
 
 
 @dataclass(frozen=True)
-class BatchWeights:
+class BatchShares:
     data: FrozenData
     shares: Mapping[str, Tensor]  # Of each example, in "loss" and in each metric.
     summed: frozenset[str]  # The scorers that add their examples up instead of averaging them.
@@ -45,7 +45,7 @@ class BatchWeights:
     may_mix: bool = False  # Whether rows may change their batches at no change to the total.
 
     @cached_property
-    def mixed(self) -> "BatchWeights":
+    def mixed(self) -> "BatchShares":
         """The same total from batches that are each a fair sample, for work that reads one."""
         if not (self.may_mix and self.data.is_ordered):
             return self
@@ -67,20 +67,20 @@ class BatchWeights:
 
 
 class _Found(NamedTuple):
-    weights: BatchWeights
+    weights: BatchShares
     is_coupled: bool  # Whether the loss of an example depends on its batch, batch norm aside.
     warning: str
 
 
 @torch.no_grad()
-def find_batch_weights(
+def find_batch_shares(
     replica: Replica,
     data: FrozenData,
     mode: str,
     size: int,
     size_is_fixed: bool,
     keeps_batches: bool,
-) -> BatchWeights:
+) -> BatchShares:
     """With the replica where it stands. It warns if the cut into batches matters.
 
     Where it does, sorted data is mixed first, unless the batches are the user's own and matter
@@ -144,7 +144,7 @@ def _found(replica: Replica, data: FrozenData, mode: str, size: int, size_is_fix
         raise BasinscopeError("The loss ignores every target in the data. Check ignore_index.")
     summed = frozenset(name for name, each in final.items() if each.sum() > 1.5)
     any_cut = cut is not None and not unexplained
-    return _Found(BatchWeights(data, final, summed, per_example, any_cut, cut), is_coupled, warning)
+    return _Found(BatchShares(data, final, summed, per_example, any_cut, cut), is_coupled, warning)
 
 
 def _is_symmetric(replica: Replica, data: FrozenData) -> bool:
