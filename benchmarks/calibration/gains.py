@@ -20,8 +20,8 @@ from torch.func import functional_call
 
 import basinscope as bs
 from basinscope.basins.merging import search
+from basinscope.diagnosis.learning_rate.rate_search import Search
 from basinscope.diagnosis.learning_rate.rounds import Round, rate_at
-from basinscope.diagnosis.learning_rate.search import Search
 from basinscope.diagnosis.recovery import Recovery
 from basinscope.linalg.sampling import Estimate
 from basinscope.objective.landscape import Landscape, landscape_of

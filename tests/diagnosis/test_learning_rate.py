@@ -17,8 +17,8 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import basinscope as bs
+from basinscope.diagnosis.learning_rate.rate_search import Search
 from basinscope.diagnosis.learning_rate.rounds import notch_of
-from basinscope.diagnosis.learning_rate.search import Search
 from basinscope.findings.overview import findings_of
 from basinscope.jobs import ray_parcels
 from basinscope.objective.base_job import Job

@@ -12,8 +12,8 @@ import xarray as xr
 from torch.optim import Optimizer
 
 from basinscope.batches.frozen import FrozenData, count
+from basinscope.diagnosis.learning_rate.rate_search import Search
 from basinscope.diagnosis.learning_rate.rounds import notch_of, rate_at
-from basinscope.diagnosis.learning_rate.search import Search
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.findings.learning_rates import FOUND, learning_rate_finding
 from basinscope.jobs.job import RunOptions, run_job
