@@ -67,7 +67,7 @@ class BatchShares:
 
 
 class _Found(NamedTuple):
-    weights: BatchShares
+    shares: BatchShares
     is_coupled: bool  # Whether the loss of an example depends on its batch, batch norm aside.
     warning: str
 
@@ -86,21 +86,21 @@ def find_batch_shares(
     Where it does, sorted data is mixed first, unless the batches are the user's own and matter
     by the user's choice. `keeps_batches` says that batch statistics were such a choice.
     """
-    weights, is_coupled, warning = _found(replica, data, mode, size, size_is_fixed)
+    shares, is_coupled, warning = _found(replica, data, mode, size, size_is_fixed)
     by_batch = mode == "batch" and bool(replica.norm_layers)
     stays = data.is_given and (is_coupled or (keeps_batches if by_batch else bool(warning)))
     may_mix = data.divisible and not stays and (not is_coupled or _is_symmetric(replica, data))
-    cut_shows = by_batch or warning or replica.mode.draws or not weights.per_example
+    cut_shows = by_batch or warning or replica.mode.draws or not shares.per_example
     if may_mix and not cut_shows:
-        weights = replace(weights, may_mix=True)
-    elif may_mix and len(data.cut(weights.batch_size)) > 1 and data.is_ordered:
+        shares = replace(shares, may_mix=True)
+    elif may_mix and len(data.cut(shares.batch_size)) > 1 and data.is_ordered:
         mixed = data.shuffled()[0]
-        weights, _, warning = _found(replica, mixed, mode, size, size_is_fixed)
+        shares, _, warning = _found(replica, mixed, mode, size, size_is_fixed)
         if warning:
             warning += " Sorted rows were shuffled first. To keep them together, give a DataLoader."
     if warning:
         warnings.warn(warning, BasinscopeWarning, stacklevel=2)
-    return weights
+    return shares
 
 
 def _found(replica: Replica, data: FrozenData, mode: str, size: int, size_is_fixed: bool) -> _Found:

@@ -151,8 +151,8 @@ class Evaluator:
 
     @property
     def _has_fixed_cut(self) -> bool:
-        weights = self.batch_shares
-        return not self.data.divisible or (weights.batch_size is None and not weights.per_example)
+        shares = self.batch_shares
+        return not self.data.divisible or (shares.batch_size is None and not shares.per_example)
 
     def _statistics_source(self) -> tuple[FrozenData, int | None]:
         """Shuffled if the batches would differ, as sorted blocks and periodic rows make them."""
