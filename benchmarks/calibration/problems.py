@@ -28,6 +28,8 @@ def search_of(case, setting):
     )
     search = ProblemSearch(landscape, point, stages, left_out)
     search.run(loss_examples=1024, examples=256)
+    if search.fixable:
+        search.try_fixes(examples=256, steps=40)
     return search.problems(), stages.results, left_out
 
 
@@ -46,13 +48,18 @@ def is_right(case, problems):
 
 
 def count_right(cases, setting):
-    right = 0
+    right, tried = 0, []
     for case in cases:
         problems, _, left_out = search_of(case, setting)
         right += is_right(case, problems)
+        tried += [each.tried for each in problems if each.kind == case.kind and each.tried]
         found = "; ".join(f"{each.kind} {each.where[:1]}" for each in problems) or "nothing"
         mark = "ok  " if is_right(case, problems) else "MISS"
         print(f"{mark} {case.name}: {found}", *left_out, flush=True)
+    if tried:
+        print(
+            f"Tried fixes with a gain above zero: {sum(t.low > 0 for t in tried)} of {len(tried)}"
+        )
     return right
 
 
