@@ -10,8 +10,8 @@ from .basins.merging.recipes import apply_recipe as apply_recipe
 from .basins.repair import repaired_line as repaired_line
 from .basins.symmetry.alignment import align as align
 from .curvature.extremes import eigenvalues as eigenvalues
-from .curvature.noise import noise_scale as noise_scale
 from .curvature.hessians import hessian as hessian
+from .curvature.noise import noise_scale as noise_scale
 from .curvature.spectra import density as density
 from .curvature.spectra import spectrum as spectrum
 from .curvature.traces import trace as trace

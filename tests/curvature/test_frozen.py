@@ -10,6 +10,7 @@ from torch import nn
 from torch.func import functional_call
 
 import basinscope as bs
+from basinscope.objective.landscape import landscape_of
 
 
 def dense_hessian(model, inputs, targets):
@@ -186,3 +187,46 @@ def test_a_monitor_follows_a_layer_that_is_unfrozen_in_mid_run(large_base, monke
     assert last.distance == pytest.approx(
         (now - then).norm().item(), rel=0.03 if large_base else 1e-5
     )
+
+
+class Tempered(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.temperature, self.scales, self.calls = 1.0, {"default": 1.0}, 0
+        self.register_buffer("mask", torch.ones(3), persistent=False)
+        self.activation = nn.Tanh()
+
+    def forward(self, x):
+        scale = self.scales["default"] / self.temperature
+        return self.activation(super().forward(x)) * self.mask * scale
+
+
+CHANGES = {
+    "a number": lambda model: setattr(model, "temperature", 0.1),
+    "an entry of a dict": lambda model: model.scales.update(default=3.0),
+    "a buffer that is not saved": lambda model: model.mask[:1].zero_(),
+    "an activation": lambda model: setattr(model, "activation", nn.ReLU()),
+    "a hook": lambda model: model.register_forward_hook(lambda *call: 2 * call[-1]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_settings_are_followed_in_the_model_and_refused_in_another(change):
+    model, inputs, targets = Tempered(), *two_layers()[1:]
+    objective, other = bs.Objective(model, F.cross_entropy, (inputs, targets)), Tempered()
+    CHANGES[change](other)
+    with pytest.raises(bs.BasinscopeError, match="computes something else"):
+        objective.evaluate(other)
+    CHANGES[change](model)
+    for weights in (model, other):
+        expected = F.cross_entropy(weights(inputs), targets).item()
+        assert objective.evaluate(weights).loss.item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_setting_that_changes_no_result_costs_no_new_copy():
+    model, other, data = Tempered(), Tempered(), two_layers()[1:]
+    objective = bs.Objective(model, F.cross_entropy, data)
+    before, model.calls, other.calls = landscape_of(objective), 5, 7
+    assert landscape_of(objective).has_model_of(before)
+    expected = F.cross_entropy(other(data[0]), data[1]).item()
+    assert objective.evaluate(other).loss.item() == pytest.approx(expected, rel=1e-5)

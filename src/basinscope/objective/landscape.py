@@ -20,6 +20,7 @@ from basinscope.objective import autotuning
 from basinscope.objective.autotuning import TuningChoices
 from basinscope.objective.base_job import Job
 from basinscope.objective.batchnorm import MODES, require_statistics, same_statistics, tensor_name
+from basinscope.objective.changes import computes_otherwise, settings_of
 from basinscope.objective.copies import unwrapped
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.evaluator import Evaluator
@@ -32,7 +33,6 @@ from basinscope.objective.provenance import labelled
 from basinscope.objective.replica import Replica, RunMode
 from basinscope.objective.skeleton import SharedState
 from basinscope.objective.task import Task
-from basinscope.objective.trained_parts import trained_parts
 from basinscope.runtime.checks import one_of, whole_number
 from basinscope.runtime.logs import UNSUPPORTED, attempt
 from basinscope.weights.points import Point, Weights, is_finite, weights_name
@@ -108,10 +108,9 @@ class Landscape:
         """Frozen weights that are too large to copy, which a point shares with the model."""
         return self._skeleton.frozen
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether a part of the model has been frozen or unfrozen since this was made."""
-        return trained_parts(self.model, self._shared.trained) != self._shared.trained
+    def has_model_of(self, other: "Landscape") -> bool:
+        """False if the objective copied its model anew between the two."""
+        return self._skeleton is other._skeleton
 
     @property
     def has_batchnorm(self) -> bool:
@@ -214,6 +213,8 @@ class Landscape:
             given = {name: t.clone() for name, t in skeleton.fit(state, "The module").items()}
         elif weights is None or isinstance(weights, nn.Module):
             live = skeleton.read(self.model if weights is None else weights, "The module")
+            if weights is not None and weights is not self.model:
+                self._require_same_function(weights)
             # Training goes on changing the others. A frozen base may be most of the memory.
             frozen = skeleton.frozen
             given = {name: t if name in frozen else t.clone() for name, t in live.items()}
@@ -232,6 +233,20 @@ class Landscape:
                 require_statistics(skeleton.norm_layers, given, own, weights_name(weights, "It"))
             given = own | given
         return {name: given[name] for name in self.expected.tensors}
+
+    def _require_same_function(self, module: nn.Module) -> None:
+        """A module with other layers, such as a wrapper, is taken for a holder of weights."""
+        task = self._shared.task
+        ours, theirs = settings_of(self.model, task), settings_of(module, task)
+        if ours.keys() != theirs.keys():
+            return
+        differing = [name for name in ours if ours[name] != theirs[name]]
+        if differing and computes_otherwise(module, task, self._skeleton, self.seed):
+            raise BasinscopeError(
+                f"The module computes something else than the objective's model does with its "
+                f"weights: {differing[-1] or 'it'} is of another class or has other settings. "
+                "Build an objective on that module, or pass its state_dict()."
+            )
 
     def state_dict(self, point: Point) -> dict[str, Any]:
         """`point` as the user's model loads it: its names, its precision, on the CPU."""

@@ -14,6 +14,7 @@ from basinscope.batches.frozen import FrozenData
 from basinscope.errors import BasinscopeError
 from basinscope.objective import guard
 from basinscope.objective.batchnorm import MODES
+from basinscope.objective.changes import computes_otherwise, settings_of
 from basinscope.objective.copies import hollow_copy, unwrapped, working_dtype
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.mode_finding import ModeFinder
@@ -43,7 +44,7 @@ class Objective:
     ----------
     model
         The network. Where a measurement is given no weights, it reads those that this has then.
-        What is frozen is read at each call too.
+        Its settings, and what is frozen, are read at each call too.
     loss
         `loss(output, target)`: the mean over a batch, or one value for each example. With None,
         `forward` or the model returns the loss itself.
@@ -131,14 +132,19 @@ class Objective:
             frozen, other = finder.run(frozen, other)
             skeleton.mode, found = guard.faithful_mode(copies, point)
             guard.require_agreement(copies, model, task, originals, found)
-        shared = SharedState(skeleton, trained, frozen, other, sources, batch_size_is_fixed)
+        as_copied = task, trained, settings_of(model, task)
+        shared = SharedState(skeleton, *as_copied, frozen, other, sources, batch_size_is_fixed)
         shared.checked[(sketch(point),)] = skeleton.mode
         return shared
 
     def _current(self) -> SharedState:
-        """What is known of the model, found out again if a part was frozen or unfrozen since."""
+        """What is known of the model, found out again if more than its weights has changed."""
         old = self._shared
-        if (trained := trained_parts(self.model, old.trained)) != old.trained:
+        trained = trained_parts(self.model, old.trained)
+        if trained != old.trained or (
+            settings_of(self.model, old.task) != old.settings
+            and computes_otherwise(self.model, old.task, old.skeleton, self.seed)
+        ):
             self._shared = self._examined(
                 self.model, trained, old.data, old.held_out, old.sources, old.batch_size_is_fixed
             )

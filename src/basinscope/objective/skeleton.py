@@ -99,7 +99,9 @@ class SharedState:
     """All the calls on one objective read this. Its mappings only cache what any would find."""
 
     skeleton: Skeleton
-    trained: TrainedParts  # When the skeleton was made.
+    task: Task  # The user's own, which refers to their model.
+    trained: TrainedParts  # This and `settings` are as when the skeleton was made.
+    settings: dict[str, Any]
     data: FrozenData
     held_out: FrozenData | None
     sources: DataSources

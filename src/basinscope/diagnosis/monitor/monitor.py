@@ -350,9 +350,10 @@ class Monitor:
             warnings.warn(message, BasinscopeWarning, stacklevel=3)
         return operator
 
-    def _follow_what_is_frozen(self) -> None:
-        if self._operator.objective.is_outdated:
-            self.objective = self._as_trained(landscape_of(self._given))
+    def _follow_the_model(self) -> None:
+        """Training may freeze a layer or change a setting."""
+        if not self._operator.objective.has_model_of(landscape := landscape_of(self._given)):
+            self.objective = self._as_trained(landscape)
             self._operator, self._vector = self._new_operator(), None
 
     def _record(self, began: float, alarms: Sequence[Alarm] = (), *, first: bool = False) -> Record:
@@ -364,7 +365,7 @@ class Monitor:
             self._files.spare(self.steps)
         started = time.perf_counter()
         try:
-            self._follow_what_is_frozen()
+            self._follow_the_model()
             point = self.objective.point(None)
             self._measure(point, record, first)
             if self._files:
