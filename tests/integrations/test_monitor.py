@@ -157,7 +157,7 @@ def test_wide_activations_get_fewer_examples():
     def examples(model, *shape):
         data = torch.randn(300, *shape), torch.zeros(300, dtype=torch.long)
         return monitoring._affordable_examples(
-            landscape_of(bs.Objective(model, F.cross_entropy, data))
+            landscape_of(bs.Objective(model, F.cross_entropy, data)).footprint
         )
 
     assert examples(bs.models.resnet(8), 3, 32, 32) == 64
