@@ -188,12 +188,6 @@ def _folder_writer(
     return lambda state, folder: save_pretrained(model, state, folder, companions)
 
 
-def _findings(result: "xr.Dataset") -> list[dict[str, str]]:
-    from basinscope.findings.overview import findings_of
-
-    return [vars(finding) for finding in findings_of([result])]
-
-
 def _plain_summary(result: "xr.Dataset", out: Path, as_json: bool) -> str:
     from basinscope.findings.summary import scalars_of
 
@@ -201,7 +195,7 @@ def _plain_summary(result: "xr.Dataset", out: Path, as_json: bool) -> str:
     networks = [
         {"name": each["network"], "role": each["role"], **scalars_of(each)} for each in each_network
     ]
-    summary = {"kind": "merge", "networks": networks, "findings": _findings(result)}
+    summary = {"kind": "merge", "networks": networks, "findings": bs.summary(result).findings}
     return outputs.stdout_text(summary | {"file": str(out)}, f"Saved: {out}", as_json)
 
 
@@ -212,7 +206,7 @@ def _best_summary(result: "xr.Dataset", files: dict[str, Path], as_json: bool) -
         **{name: result[name].item() for name in scalars},
         "scores": result["score"].to_series().to_dict(),
         "test_scores": result["test_score"].to_series().unstack().to_dict("index"),
-        "findings": _findings(result),
+        "findings": bs.summary(result).findings,
         "file": str(files["Saved"]),
         "files": list(files.values()),
     }

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import basinscope as bs
 from basinscope.errors import BasinscopeError
 
 if TYPE_CHECKING:
@@ -43,21 +44,17 @@ def result_text(result: "xr.Dataset", out: Path, as_json: bool) -> str:
 
 
 def measurement_summary(result: "xr.Dataset", file: Path) -> dict[str, Any]:
-    from basinscope.findings.overview import findings_of
-
     short = {"mode", "group"}
     small = {str(n): each for n, each in result.items() if not each.ndim or short & {*each.dims}}
-    findings = [vars(finding) for finding in findings_of([result])]
+    findings = bs.summary(result).findings
     return {"kind": result.attrs["kind"], **small, "findings": findings, "file": str(file)}
 
 
 def stdout_text(summary: Mapping[str, Any], last_line: str, as_json: bool) -> str:
     """The findings as `bs.summary` prints them, or the summary as JSON."""
-    from basinscope.findings.finding import Finding
     from basinscope.findings.opening import as_text
     from basinscope.formats.summaries import to_json
 
     if as_json:
         return to_json(summary)
-    text = as_text([Finding(**fields) for fields in summary["findings"]])
-    return f"{text}\n\n{last_line}".lstrip()
+    return f"{as_text(summary['findings'])}\n\n{last_line}".lstrip()

@@ -7,8 +7,8 @@ from typing import Any
 
 import xarray as xr
 
+import basinscope as bs
 from basinscope.cli import outputs
-from basinscope.diagnosis.trees import summary_of
 from basinscope.formats.atomic import real_path, replacing_together
 from basinscope.formats.marks import REPORT, json_object, maker_of, result_attributes
 from basinscope.formats.ownership import require_no_input, require_replaceable
@@ -102,4 +102,5 @@ class ReportFolder:
     def _summary_of(self, result: Result, leaves: Mapping[Path, Any]) -> dict[str, Any]:
         if isinstance(result, xr.Dataset):
             return outputs.measurement_summary(result, self._stored)
-        return {**summary_of(result), "files": [file.name for file in (self._stored, *leaves)]}
+        found, files = bs.summary(result), [file.name for file in (self._stored, *leaves)]
+        return {**found.figures, "findings": found.findings, "files": files}

@@ -1,6 +1,5 @@
 """The results of one diagnosis as a tree, with the verdict at its root."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -62,10 +61,6 @@ def tree_of(
         "plan": to_json(runner.record(), indent=None),
     }
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attributes), **results})
-
-
-def summary_of(tree: xr.DataTree) -> dict[str, Any]:
-    return {**json.loads(tree.attrs["summary"]), "plan": json.loads(tree.attrs["plan"])}
 
 
 def titled(result: xr.Dataset, title: str) -> xr.Dataset:

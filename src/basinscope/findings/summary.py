@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import xarray as xr
 
@@ -14,17 +14,9 @@ from basinscope.findings.finding import Finding
 from basinscope.findings.opening import as_text, caveats_of
 from basinscope.findings.overview import findings_of
 from basinscope.findings.problems import Problem, problems_of
-from basinscope.formats.atomic import PathLike
 from basinscope.formats.results import Result, load, require_result
 
 _NO_FINDINGS = "This result has no findings in words. Its numbers are in the result itself."
-
-
-class HasResult(Protocol):
-    """A `Monitor`, or the state dict of a merge or an alignment."""
-
-    @property
-    def result(self) -> xr.Dataset: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,7 +72,7 @@ def _html_lines(finding: Finding) -> Iterator[str]:
             yield f"<{tag}>{html.escape(text)}</{tag}>"
 
 
-def summary(result: Result | HasResult | PathLike) -> Summary:
+def summary(result: Any) -> Summary:
     """Read the verdict, the findings and the problems of any result.
 
     Parameters
@@ -100,7 +92,10 @@ def summary(result: Result | HasResult | PathLike) -> Summary:
     >>> bs.summary("line.nc").findings[0].topic
     'Basin'
     """
-    found = _result_of(result)
+    if isinstance(result, str | os.PathLike):
+        result = load(result)
+    found = result if isinstance(result, Result) else getattr(result, "result", result)
+    require_result(found, "summarise")
     tree = found if isinstance(found, xr.DataTree) else xr.DataTree(found)
     root, problems = tree.to_dataset(), list[Problem]()
     for node in tree.subtree:
@@ -111,7 +106,7 @@ def summary(result: Result | HasResult | PathLike) -> Summary:
         verdict=figures.get("verdict") if root.attrs.get("complete", True) else None,
         findings=tuple(findings_of([found])),
         problems=tuple(problems),
-        figures={name: figures[name] for name in figures if name not in ("findings", "problems")},
+        figures={name: value for name, value in figures.items() if name != "findings"},
         options=json.loads(root.attrs.get("options", "{}")),
         signals=signals_of(root),
     )
@@ -119,11 +114,3 @@ def summary(result: Result | HasResult | PathLike) -> Summary:
 
 def scalars_of(result: xr.Dataset) -> dict[str, Any]:
     return {str(name): value.item() for name, value in result.items() if value.ndim == 0}
-
-
-def _result_of(given: Any) -> Result:
-    if isinstance(given, str | os.PathLike):
-        return load(given)
-    result: Result = given if isinstance(given, Result) else getattr(given, "result", given)
-    require_result(result, "summarise")
-    return result

@@ -1,11 +1,9 @@
 """The network under examination: what checks may ask of it, each measured once."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from typing import Any
 
 import xarray as xr
 
@@ -34,15 +32,12 @@ class Subject:
         examples: int,
     ) -> None:
         self.landscape, self.point, self._stages = landscape, point, stages
+        self.measure = stages.measure  # For a result that becomes a leaf of the tree.
         self.evaluated = landscape.variant(examples=loss_examples)
         self.subset = landscape.variant(examples=examples, held_out=False)
         self.evaluation = self.measure("evaluation", lambda: self.evaluated.evaluate(point))
         self.failures: dict[str, list[str]] = defaultdict(list)  # The kinds, by the reason.
         self._symptoms: dict[str, Symptom | None] = {}
-
-    def measure(self, name: str, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
-        """A result that becomes a leaf of the tree."""
-        return self._stages.measure(name, compute)
 
     @cached_property
     def training(self) -> Landscape:
@@ -79,16 +74,11 @@ class Subject:
     def _found_once(self, check: Check) -> Symptom | None:
         job, key = self.landscape.job, f"symptom of {check.kind}"
         if (stored := job.recall(key)) is not None:
-            return _symptom_from(stored)
+            tried = TriedFix(**stored["tried"]) if stored.get("tried") else None
+            return replace(Symptom(**stored), tried=tried) if stored else None
         leaves = len(self._stages.results)
         symptom = check.find(self)
         # One that measured a leaf runs again on resuming, which puts the stored leaf in the tree.
         if len(self._stages.results) == leaves:
             job.record(key, asdict(symptom) if symptom else {})
         return symptom
-
-
-def _symptom_from(fields: dict[str, Any]) -> Symptom | None:
-    if not fields:
-        return None
-    return replace(Symptom(**fields), tried=fields["tried"] and TriedFix(**fields["tried"]))
