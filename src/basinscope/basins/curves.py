@@ -55,8 +55,7 @@ def connect(
     objective
         The model, its loss and its data.
     a, b
-        The ends, which stay fixed.
-        A checkpoint's path, a state dict, a module, or None for the model's own weights.
+        The weights at the ends, which stay fixed, given as in `line`.
     curve
         "bezier" for a Bézier curve, or "chain" for a polygonal chain.
     bends
@@ -70,11 +69,7 @@ def connect(
     points
         At how many evenly spaced values of t to evaluate the loss, both ends included.
     **run
-        How the work runs. None of these changes a value.
-
-        - `out`: a netCDF file. Work is stored as it finishes, and the same call resumes.
-        - `overwrite`: whether to start afresh, and replace whatever `out` holds.
-        - `ray`: where Ray workers share the points: "local", "auto" or a cluster's address.
+        `out`, `overwrite` and `ray`, to store, resume and share the work, as in `line`.
 
     Returns
     -------
@@ -256,18 +251,9 @@ def train_curve(
     objective
         The model, its loss and its data.
     a, b
-        The ends, which stay fixed.
-        A checkpoint's path, a state dict, a module, or None for the model's own weights.
-    curve
-        "bezier" for a Bézier curve, or "chain" for a polygonal chain.
-    bends
-        How many control points are trained between the ends.
-    steps
-        How many batches to train on.
-    seconds
-        A time after which training ends, even if steps remain.
-    learning_rate
-        Adam's rate, relative to the size of each tensor's entries.
+        The weights at the ends, which stay fixed, given as in `line`.
+    curve, bends, steps, seconds, learning_rate
+        The kind of curve and how it is trained, as in `connect`.
 
     Returns
     -------

@@ -75,10 +75,8 @@ def eigenvalues(
     thorough : bool
         True lowers the chance of a skipped eigenvalue to 1 in 10⁹, for a few more products.
     **matrix
-        The options of `hessian`. `matrix="gauss-newton"` takes the Gauss-Newton matrix,
-        `parameters` a diagonal block, and `preconditioner` the matrix that an adaptive optimizer
-        meets. `method` and `dtype` say how products are computed, `memory` and `batch_size` bound
-        their memory, and `distributed` says whether the ranks of `torchrun` share them.
+        Which matrix to take and how, as in `hessian`: `matrix`, `parameters`, `preconditioner`,
+        `method`, `dtype`, `memory`, `batch_size` and `distributed`.
 
     Returns
     -------

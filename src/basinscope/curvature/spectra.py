@@ -48,14 +48,10 @@ def spectrum(
     zero_tol : float
         Eigenvalues within zero_tol·max|λ| of zero count as neither negative nor positive.
     by_layer : bool or sequence of str
-        True measures the diagonal block of each module that owns parameters. Names or patterns,
-        such as `["encoder", "head"]`, choose the blocks. The result gains the dimension `layer`,
-        with `parameters`, `gradient_norm` and `weight_norm`.
+        True, or names of layers, to measure each one's diagonal block, as in `eigenvalues`.
     **matrix
-        The options of `hessian`. `matrix="gauss-newton"` takes the Gauss-Newton matrix,
-        `parameters` a diagonal block, and `preconditioner` the matrix that an adaptive optimizer
-        meets. `method` and `dtype` say how products are computed, `memory` and `batch_size` bound
-        their memory, and `distributed` says whether the ranks of `torchrun` share them.
+        Which matrix to take and how, as in `hessian`: `matrix`, `parameters`, `preconditioner`,
+        `method`, `dtype`, `memory`, `batch_size` and `distributed`.
 
     Returns
     -------
@@ -140,14 +136,10 @@ def density(
     seed : int, optional
         Seeds the random probes. By default it is the objective's seed.
     by_layer : bool or sequence of str
-        True measures the diagonal block of each module that owns parameters. Names or patterns,
-        such as `["encoder", "head"]`, choose the blocks. The result gains the dimension `layer`,
-        with `parameters`, `gradient_norm` and `weight_norm`.
+        True, or names of layers, to measure each one's diagonal block, as in `eigenvalues`.
     **matrix
-        The options of `hessian`. `matrix="gauss-newton"` takes the Gauss-Newton matrix,
-        `parameters` a diagonal block, and `preconditioner` the matrix that an adaptive optimizer
-        meets. `method` and `dtype` say how products are computed, `memory` and `batch_size` bound
-        their memory, and `distributed` says whether the ranks of `torchrun` share them.
+        Which matrix to take and how, as in `hessian`: `matrix`, `parameters`, `preconditioner`,
+        `method`, `dtype`, `memory`, `batch_size` and `distributed`.
 
     Returns
     -------

@@ -75,11 +75,7 @@ def inspect(
     memory
         The most bytes that the Hessian's work may hold, as in `hessian`.
     **run
-        How the work runs. None of these changes a value.
-
-        - `out`: a netCDF file. Work is stored as it finishes, and the same call resumes.
-        - `overwrite`: whether to start afresh, and replace whatever `out` holds.
-        - `ray`: where Ray workers share the points: "local", "auto" or a cluster's address.
+        `out`, `overwrite` and `ray`, to store, resume and share the work, as in `line`.
 
     Returns
     -------

@@ -83,23 +83,7 @@ class ShortcutNet(nn.Module):
         parts.initialise_layers(self, init, scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Apply the network to a batch.
-
-        Parameters
-        ----------
-        x
-            Inputs of shape (examples, width).
-
-        Returns
-        -------
-        torch.Tensor
-            Outputs of shape (examples, width).
-
-        Examples
-        --------
-        >>> bs.models.ShortcutNet(4, 3, 2)(torch.ones(5, 4)).shape
-        torch.Size([5, 4])
-        """
+        """Apply the network to a batch, with one example in each row."""
         return self.units(x)
 
 
@@ -113,12 +97,9 @@ class PlainNet(nn.Module):
     depth
         The number of matrices.
     activation
-        What stands between the matrices: a name ("relu", "tanh", "sigmoid", "centred_sigmoid",
-        ...), an elementwise function, or None.
-    init
-        "near_zero" (Xavier's draw times `scale`), "zero", "xavier" or "orthogonal".
-    scale
-        The factor for "near_zero".
+        What stands between the matrices, given as `mid` is in `ShortcutNet`.
+    init, scale
+        How the weights are drawn, as in `ShortcutNet`.
 
     Examples
     --------
@@ -144,23 +125,7 @@ class PlainNet(nn.Module):
         parts.initialise_layers(self, init, scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Apply the network to a batch.
-
-        Parameters
-        ----------
-        x
-            Inputs of shape (examples, width).
-
-        Returns
-        -------
-        torch.Tensor
-            Outputs of shape (examples, width).
-
-        Examples
-        --------
-        >>> bs.models.PlainNet(4, 3)(torch.ones(5, 4)).shape
-        torch.Size([5, 4])
-        """
+        """Apply the network to a batch, with one example in each row."""
         for position, layer in enumerate(self.layers):
             x = layer(self.activation(x) if position else x)
         return x
@@ -189,13 +154,9 @@ class ConvShortcutNet(nn.Module):
     skip
         False removes the shortcuts, which gives the plain network to compare with.
     pre, mid, post
-        The activations before a unit's first layer, between its layers, and after its last. Each is
-        a name ("relu", "tanh", "sigmoid", "centred_sigmoid", ...), an elementwise function, or
-        None.
-    init
-        "near_zero" (Xavier's draw times `scale`), "zero", "xavier" or "orthogonal".
-    scale
-        The factor for "near_zero".
+        The activations of a unit, as in `ShortcutNet`.
+    init, scale
+        How the weights are drawn, as in `ShortcutNet`.
 
     Examples
     --------
@@ -240,23 +201,7 @@ class ConvShortcutNet(nn.Module):
         parts.initialise_layers(self, init, scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Apply the network to a batch.
-
-        Parameters
-        ----------
-        x
-            Inputs of shape (examples, channels, height, width).
-
-        Returns
-        -------
-        torch.Tensor
-            Outputs of shape (examples, entries of the last map).
-
-        Examples
-        --------
-        >>> bs.models.ConvShortcutNet(1, 1, 2)(torch.ones(5, 1, 8, 8)).shape
-        torch.Size([5, 16])
-        """
+        """Apply the network to a batch, with one example in each row."""
         for position, stage in enumerate(self.stages):
             x = stage(self.pool(x, 2) if position else x)
         return x.flatten(1)

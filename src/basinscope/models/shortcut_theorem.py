@@ -35,8 +35,10 @@ class ZeroExpansion:
     --------
     >>> network = bs.models.ShortcutNet(2, units=1, shortcut=2)
     >>> expansion = bs.models.ZeroExpansion(network, torch.eye(2), torch.zeros(2, 2))
-    >>> float(expansion.eigenvalues().min())  # Zero is a strict saddle.
-    -0.5
+    >>> expansion.hessian().shape
+    torch.Size([8, 8])
+    >>> expansion.eigenvalues().tolist()  # Zero is a strict saddle.
+    [0.5, 0.5, 0.5, 0.5, -0.5, -0.5, -0.5, -0.5]
     """
 
     def __init__(self, network: ShortcutNet, inputs: Tensor, targets: Tensor) -> None:
@@ -117,13 +119,6 @@ class ZeroExpansion:
         -------
         torch.Tensor
             One row and one column for each weight.
-
-        Examples
-        --------
-        >>> network = bs.models.ShortcutNet(2, units=1, shortcut=2)
-        >>> expansion = bs.models.ZeroExpansion(network, torch.eye(2), torch.zeros(2, 2))
-        >>> expansion.hessian().shape
-        torch.Size([8, 8])
         """
         if self._n == 1:
             return self._toeplitz()
@@ -144,13 +139,6 @@ class ZeroExpansion:
         -------
         torch.Tensor
             One eigenvalue for each weight.
-
-        Examples
-        --------
-        >>> network = bs.models.ShortcutNet(2, units=1, shortcut=2)
-        >>> expansion = bs.models.ZeroExpansion(network, torch.eye(2), torch.zeros(2, 2))
-        >>> expansion.eigenvalues().tolist()
-        [0.5, 0.5, 0.5, 0.5, -0.5, -0.5, -0.5, -0.5]
         """
         if self._n == 1:
             return torch.linalg.eigvalsh(self._toeplitz()).flip(0)

@@ -88,14 +88,8 @@ def vgg(
 
     Parameters
     ----------
-    width
-        A factor on every hidden size, such as 0.25 for a quick experiment.
-    batchnorm
-        Whether batch norm follows each convolution. Without it the convolutions have biases.
-    classes
-        The number of logits.
-    channels
-        The channels of the input images.
+    width, batchnorm, classes, channels
+        The factor on hidden sizes, batch norm, and the logits and input channels, as in `nin`.
     dropout
         The probability of dropping a unit in the head.
 
@@ -171,14 +165,8 @@ def resnet(
     ----------
     depth
         The number of layers: 8, 14, 20, 32, 56 and so on.
-    width
-        A factor on every hidden size, such as 0.25 for a quick experiment.
-    batchnorm
-        Whether batch norm follows each convolution. Without it the convolutions have biases.
-    classes
-        The number of logits.
-    channels
-        The channels of the input images.
+    width, batchnorm, classes, channels
+        The factor on hidden sizes, batch norm, and the logits and input channels, as in `nin`.
 
     Returns
     -------

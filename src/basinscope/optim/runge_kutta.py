@@ -138,18 +138,6 @@ class RungeKutta(Optimizer):
         -------
         object
             What the closure returned at the first stage, which is the loss before the step.
-
-        Examples
-        --------
-        >>> optimizer = bs.optim.RungeKutta(torch.optim.SGD(model.parameters(), lr=0.1), "rk4")
-        >>> inputs, labels = data
-        >>> def closure():
-        ...     optimizer.zero_grad()
-        ...     loss = F.cross_entropy(model(inputs), labels)
-        ...     loss.backward()
-        ...     return loss
-        >>> bool(optimizer.step(closure) > optimizer.step(closure))
-        True
         """
         refusals.check_call(closure)
         refusals.check_lightning([self.model, *refusals.lightning_modules(closure)])
@@ -229,14 +217,6 @@ class RungeKutta(Optimizer):
         ----------
         set_to_none : bool
             True removes the gradients, and False fills them with zeros.
-
-        Examples
-        --------
-        >>> optimizer = bs.optim.RungeKutta(torch.optim.SGD(model.parameters(), lr=0.1))
-        >>> model(data[0]).sum().backward()
-        >>> optimizer.zero_grad()
-        >>> all(parameter.grad is None for parameter in model.parameters())
-        True
         """
         self.base.zero_grad(set_to_none)
 

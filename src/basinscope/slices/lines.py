@@ -124,8 +124,7 @@ def profile(
     objective
         The model, its loss and its data.
     final, initial
-        The weights after and before training.
-        A checkpoint's path, a state dict, a module, or None for the model's own weights.
+        The weights after and before training, given as in `line`.
     points
         How many evenly spaced points to evaluate. λ = 0 is added if `span` covers it.
     span
@@ -134,14 +133,9 @@ def profile(
         The basin is the interval around λ = 0 in which the loss changes by less than this. By
         default it is 5% of the best constant prediction's loss, or of the loss if that is more.
     tolerance
-        If given, only the points that are needed to reach this relative error are measured, and
-        the others are interpolated. By default every point is measured.
+        If given, points are interpolated where that stays within this relative error, as in `line`.
     **run
-        How the work runs. None of these changes a value.
-
-        - `out`: a netCDF file. Work is stored as it finishes, and the same call resumes.
-        - `overwrite`: whether to start afresh, and replace whatever `out` holds.
-        - `ray`: where Ray workers share the points: "local", "auto" or a cluster's address.
+        `out`, `overwrite` and `ray`, to store, resume and share the work, as in `line`.
 
     Returns
     -------

@@ -43,21 +43,15 @@ def plane(
     objective
         The model, its loss and its data.
     a, b, c
-        Three points that do not lie on one line.
-        A checkpoint's path, a state dict, a module, or None for the model's own weights.
+        Three sets of weights, given as in `line`, that do not lie on one line.
     points
         How many points to evaluate on each axis: one number, or one for x and one for y.
     margin
         How far the grid reaches beyond the three points, as a share of their extent.
     tolerance
-        If given, only the points that are needed to reach this relative error are measured, and
-        the others are interpolated. By default every point is measured.
+        If given, points are interpolated where that stays within this relative error, as in `line`.
     **run
-        How the work runs. None of these changes a value.
-
-        - `out`: a netCDF file. Work is stored as it finishes, and the same call resumes.
-        - `overwrite`: whether to start afresh, and replace whatever `out` holds.
-        - `ray`: where Ray workers share the points: "local", "auto" or a cluster's address.
+        `out`, `overwrite` and `ray`, to store, resume and share the work, as in `line`.
 
     Returns
     -------
@@ -117,21 +111,15 @@ def bilinear(
     objective
         The model, its loss and its data.
     a, b, c, d
-        The corners at (α, β) = (1, 1), (0, 1), (1, 0) and (0, 0).
-        A checkpoint's path, a state dict, a module, or None for the model's own weights.
+        The weights at (α, β) = (1, 1), (0, 1), (1, 0) and (0, 0), given as in `line`.
     points
         How many points to evaluate on each axis: one number, or one for α and one for β.
     span
         The range (low, high) of both axes, or one range for α and one for β.
     tolerance
-        If given, only the points that are needed to reach this relative error are measured, and
-        the others are interpolated. By default every point is measured.
+        If given, points are interpolated where that stays within this relative error, as in `line`.
     **run
-        How the work runs. None of these changes a value.
-
-        - `out`: a netCDF file. Work is stored as it finishes, and the same call resumes.
-        - `overwrite`: whether to start afresh, and replace whatever `out` holds.
-        - `ray`: where Ray workers share the points: "local", "auto" or a cluster's address.
+        `out`, `overwrite` and `ray`, to store, resume and share the work, as in `line`.
 
     Returns
     -------
@@ -178,21 +166,13 @@ def barycentric(
     origin
         Usually the initial weights that two runs share. It is the whole edge α = 0.
     a, b
-        The other two corners. These and `origin` may each be a checkpoint's path, a state dict,
-        a module, or None for the model's own weights.
-    points
-        How many points to evaluate on each axis: one number, or one for α and one for β.
-    span
-        The range (low, high) of both axes, or one range for α and one for β.
+        The other two corners. All three are given as in `line`.
+    points, span
+        The number of points on each axis, and the axes' ranges, as in `bilinear`.
     tolerance
-        If given, only the points that are needed to reach this relative error are measured, and
-        the others are interpolated. By default every point is measured.
+        If given, points are interpolated where that stays within this relative error, as in `line`.
     **run
-        How the work runs. None of these changes a value.
-
-        - `out`: a netCDF file. Work is stored as it finishes, and the same call resumes.
-        - `overwrite`: whether to start afresh, and replace whatever `out` holds.
-        - `ray`: where Ray workers share the points: "local", "auto" or a cluster's address.
+        `out`, `overwrite` and `ray`, to store, resume and share the work, as in `line`.
 
     Returns
     -------

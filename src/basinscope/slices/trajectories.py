@@ -57,14 +57,9 @@ def trajectory(
     margin
         How far the grid reaches beyond the projected checkpoints, as a share of their extent.
     tolerance
-        If given, only the points that are needed to reach this relative error are measured, and
-        the others are interpolated. By default every point is measured.
+        If given, points are interpolated where that stays within this relative error, as in `line`.
     **run
-        How the work runs. None of these changes a value.
-
-        - `out`: a netCDF file. Work is stored as it finishes, and the same call resumes.
-        - `overwrite`: whether to start afresh, and replace whatever `out` holds.
-        - `ray`: where Ray workers share the points: "local", "auto" or a cluster's address.
+        `out`, `overwrite` and `ray`, to store, resume and share the work, as in `line`.
 
     Returns
     -------

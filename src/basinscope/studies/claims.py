@@ -118,10 +118,8 @@ def above(what: str, estimate: Estimate, threshold: float) -> Check:
 
     Parameters
     ----------
-    what
-        The quantity in words, for the report.
-    estimate
-        Its value and interval, as from `over_seeds`.
+    what, estimate
+        The quantity in words, and its value and interval, as in `within`.
     threshold
         The value that the claim says it exceeds.
 
@@ -144,10 +142,8 @@ def below(what: str, estimate: Estimate, threshold: float) -> Check:
 
     Parameters
     ----------
-    what
-        The quantity in words, for the report.
-    estimate
-        Its value and interval, as from `over_seeds`.
+    what, estimate
+        The quantity in words, and its value and interval, as in `within`.
     threshold
         The value that the claim says it stays under.
 

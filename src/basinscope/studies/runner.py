@@ -43,17 +43,9 @@ def run_study(
 
     Parameters
     ----------
-    study
-        "optimizers", "shortcuts", "replications", or a `Study` of your own.
-    scale
-        One of its scales. Those that ship have "smoke", "cpu" and "paper", and some have "long".
-    out
-        The folder of the runs, the summaries and the report.
-    config
-        A TOML file or a nested mapping that overrides settings.
-    experiments
-        The names of some experiments. By default all, but those of which `out` holds the summary
-        without the runs.
+    study, scale, out, config, experiments
+        Which study, at what size, in which folder, with what overrides, and which of its
+        experiments, as in `plan_study`.
     ray
         "local" or a Ray cluster's address, to do the runs side by side.
     overwrite

@@ -61,8 +61,7 @@ def align(
     objective
         The model, its loss and its data.
     reference, other
-        The network that is kept, and the one to change.
-        A checkpoint's path, a state dict, a module, or None for the model's own weights.
+        The weights that are kept, and those to change, given as in `line`.
     method
         "weights" minimises the distance between the weights (weight matching). "activations"
         maximises the correlation of the units on the objective's data (activation matching).
