@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from basinscope.diagnosis import planning
 from tests.cases import CASES
 
 settings.register_profile(
@@ -16,6 +17,12 @@ settings.load_profile("quick")
 
 # The models are tiny, and the tests run in parallel processes.
 torch.set_num_threads(1)
+
+
+@pytest.fixture
+def small_pictures(monkeypatch):
+    """`inspect` and `compare` measure a plane of 3 × 3 points, where they would take hundreds."""
+    monkeypatch.setattr(planning, "grid_for", lambda _, real=planning.grid_for: real(9))
 
 
 @pytest.fixture(params=CASES)

@@ -21,6 +21,8 @@ import basinscope as bs
 from basinscope.findings.overview import findings_of
 from basinscope.training.loop import initialise
 
+pytestmark = pytest.mark.usefixtures("small_pictures")
+
 SMALL, LARGE = 2.0**-20, 2.0**20
 AMPLE = 1e5  # Seconds, so that no plan depends on the clock.
 X = torch.randn(96, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)

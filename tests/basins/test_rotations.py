@@ -197,7 +197,7 @@ def test_a_gain_that_is_tiny_beside_its_bias_is_not_folded():
     assert aligned["norm.bias"].abs().max() == 0.5
 
 
-def test_merge_and_compare_see_a_rotated_copy_as_the_same_network():
+def test_merge_and_compare_see_a_rotated_copy_as_the_same_network(small_pictures):
     model = randomised(oracle.gpt())
     labels = model(TOKENS).argmax(-1)
     objective = bs.Objective(model, cross_entropy, (TOKENS, labels), forward=logits)

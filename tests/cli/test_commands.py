@@ -17,6 +17,8 @@ from basinscope.diagnosis import demonstration
 from tests.cases import CASES
 from tests.oracles import near, plain_loss
 
+pytestmark = pytest.mark.usefixtures("small_pictures")
+
 SPEC = "my_project.py:objective"
 LOGS = "my_project.py:logs"
 PROJECT = """

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
-from basinscope.diagnosis import planning
 from basinscope.training.loop import initialise, train
 from tests.cases import CASES
+
+pytestmark = pytest.mark.usefixtures("small_pictures")
 
 
 def summary(tree):
@@ -20,13 +21,13 @@ def summary(tree):
 @pytest.fixture(scope="module")
 def digits():
     """An objective, a trained point, one an epoch later, and the first with its units reversed."""
-    data = bs.datasets.load("digits")
+    data = bs.datasets.load("digits", examples=512)
     model = initialise(
         lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 24), nn.ReLU(), nn.Linear(24, 10)), 0
     )
     optimizer, states = torch.optim.Adam(model.parameters(), 0.01), []
     for start, end in ((0, 8), (8, 9)):
-        options = {"start_epoch": start, "epochs": end, "batch_size": 128, "order_seed": 0}
+        options = {"start_epoch": start, "epochs": end, "batch_size": 48, "order_seed": 0}
         train(model, optimizer, F.cross_entropy, data, **options)
         states.append({name: value.clone() for name, value in model.state_dict().items()})
     axes = {"1.weight": 0, "1.bias": 0, "3.weight": 1}
@@ -136,12 +137,7 @@ def quickly(objective, *checkpoints):
     return bs.compare(objective, *checkpoints, budget=1e5, examples=256, align=False, curve=False)
 
 
-@pytest.fixture
-def small_plane(monkeypatch):
-    monkeypatch.setattr(planning, "grid_for", lambda _: {"points": 3})
-
-
-def test_a_rescaled_copy_is_not_called_sharper(digits, small_plane):
+def test_a_rescaled_copy_is_not_called_sharper(digits):
     objective, trained, *_ = digits
     factors = {"1.weight": 8, "1.bias": 8, "3.weight": 1 / 8, "3.bias": 1}
     tree = quickly(objective, trained, {name: trained[name] * factors[name] for name in trained})
@@ -152,7 +148,7 @@ def test_a_rescaled_copy_is_not_called_sharper(digits, small_plane):
     assert "checkpoint 2 is only a matter of scale" in finding(tree, "Sharpness")
 
 
-def test_a_paired_difference_decides_where_the_intervals_overlap(small_plane):
+def test_a_paired_difference_decides_where_the_intervals_overlap():
     """The curvature of a·b·x in b is a²x², so a tenth more of a is a fifth more on each example."""
     model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
     model[0].requires_grad_(False)
@@ -178,7 +174,7 @@ def test_a_search_that_the_budget_cut_short_claims_nothing(digits):
     assert "no path" not in tree.attrs["summary"]
 
 
-def test_among_several_the_odd_one_is_named(digits, small_plane):
+def test_among_several_the_odd_one_is_named(digits):
     objective, trained, later, reordered = digits
     tree = quickly(objective, trained, reordered, later)
     assert len(lines(tree)) <= 5

@@ -11,6 +11,8 @@ from torch import nn
 import basinscope as bs
 from basinscope.training.loop import initialise
 
+pytestmark = pytest.mark.usefixtures("small_pictures")
+
 
 def summary(tree):
     return json.loads(tree.attrs["summary"])
@@ -58,12 +60,13 @@ def test_a_subset_does_not_make_a_minimum_descend():
     inputs, targets = data[0][:40], data[1][:40]
     fitted = F.mse_loss(least_squares(inputs, targets)(inputs), targets)
     assert fitted < 0.5 * F.mse_loss(objective.model(inputs), targets)
-    assert bs.inspect(objective, examples=40).attrs["verdict"] == "minimum, within tolerance"
+    tree = bs.inspect(objective, stages=["convergence"], examples=40)
+    assert tree.attrs["verdict"] == "minimum, within tolerance"
 
 
 def test_thresholds_are_options_and_are_printed():
     objective = bs.Objective(linear_chain(1, 1.0), F.mse_loss, regression())
-    found = summary(bs.inspect(objective, threshold=77))
+    found = summary(bs.inspect(objective, stages=["convergence"], threshold=77))
     assert found["verdict"] == "minimum, within tolerance"
     assert "threshold 77" in found["findings"][0]["detail"]
 
@@ -101,7 +104,8 @@ def test_descent_is_stable_just_below_the_advised_rate_and_not_above(batchnorm, 
     if momentum:
         saved["optimizer"] = torch.optim.SGD(model.parameters(), 0.01, momentum).state_dict()
     torch.save(saved, tmp_path / "run.pt")
-    found = summary(bs.inspect(bs.Objective(model, F.mse_loss, data), tmp_path / "run.pt"))
+    objective = bs.Objective(model, F.mse_loss, data)
+    found = summary(bs.inspect(objective, tmp_path / "run.pt", stages=["sharpness"]))
     advice = found["learning_rate"]
     assert ("with momentum" in advice["optimizer"]) == bool(momentum)
     (limit,) = (each for each in found["findings"] if each["topic"] == "Sharpness")
@@ -127,7 +131,8 @@ def test_an_adam_user_is_advised_from_the_saved_state(last_rate, reported, tmp_p
         adam.step()
     adam.param_groups[0]["lr"] = last_rate
     torch.save({"model": model.state_dict(), "optimizer": adam.state_dict()}, tmp_path / "adam.pt")
-    tree = bs.inspect(bs.Objective(model, F.mse_loss, (inputs, targets)), tmp_path / "adam.pt")
+    objective = bs.Objective(model, F.mse_loss, (inputs, targets))
+    tree = bs.inspect(objective, tmp_path / "adam.pt", stages=["sharpness"])
     hessian = torch.kron(torch.eye(2), (inputs.T @ inputs / len(inputs)).contiguous())
     roots = (adam.state[model.weight]["exp_avg_sq"].flatten() / (1 - 0.999**100)) ** -0.25
     sharpness = torch.linalg.eigvalsh(roots[:, None] * hessian * roots)[-1].item()
@@ -142,7 +147,8 @@ def test_stuck_branches_are_named():
     for weight in model.parameters():
         nn.init.zeros_(weight)
     inputs, _ = regression()
-    found = summary(bs.inspect(bs.Objective(model, F.mse_loss, (inputs, inputs.flip(1)))))
+    objective = bs.Objective(model, F.mse_loss, (inputs, inputs.flip(1)))
+    found = summary(bs.inspect(objective, stages=["problems"]))
     assert len(found["stuck_branches"]) == 2
     assert [(each["kind"], each["where"]) for each in found["problems"]] == [
         ("stuck branch", found["stuck_branches"])

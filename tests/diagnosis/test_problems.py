@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
-from basinscope.diagnosis import planning
 from basinscope.diagnosis.checks import dead_units, unscaled_inputs
 from basinscope.diagnosis.problems.check import FixSetting, Symptom
 from basinscope.diagnosis.problems.fixes import FixTrials
@@ -28,14 +27,6 @@ from tests.cases import CASES
 
 X = torch.randn(96, 6, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(1)
-
-
-@pytest.fixture(autouse=True)
-def seeded_and_small(monkeypatch):
-    monkeypatch.setattr(planning, "grid_for", lambda _: {"points": 3})
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        yield
 
 
 class Apply(nn.Module):

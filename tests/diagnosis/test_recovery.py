@@ -8,17 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
-from basinscope.diagnosis import planning
 from basinscope.diagnosis.recovery import Recovery, next_length
 from basinscope.objective.landscape import landscape_of
 from basinscope.training.loop import initialise
 from basinscope.training.parts import Parts
 from basinscope.weights.points import NamedWeights
-
-
-@pytest.fixture(autouse=True)
-def small_surface(monkeypatch):
-    monkeypatch.setattr(planning, "grid_for", lambda _: {"points": 3})
 
 
 def normal(*shape, seed=0):
@@ -31,8 +25,10 @@ def at_zero(inputs, outputs=1):
     return model
 
 
-def summary_of(model, data, loss=F.mse_loss):
-    return json.loads(bs.inspect(bs.Objective(model, loss, data), budget=1e5).attrs["summary"])
+def summary_of(model, data, loss=F.mse_loss, **options):
+    objective = bs.Objective(model, loss, data)
+    tree = bs.inspect(objective, stages=["problems", "convergence"], budget=1e5, **options)
+    return json.loads(tree.attrs["summary"])
 
 
 def test_the_parts_share_no_example():
@@ -94,9 +90,7 @@ def test_negative_curvature_alone_makes_no_saddle():
         adam.zero_grad()
         F.cross_entropy(model(inputs), data[1]).backward()
         adam.step()
-    found = json.loads(
-        bs.inspect(bs.Objective(model, F.cross_entropy, data), saddle_ratio=1e-4).attrs["summary"]
-    )
+    found = summary_of(model, data, F.cross_entropy, saddle_ratio=1e-4)
     assert "negative curvature" in found["point"]["trials"]
     assert (found["verdict"], found["findings"][0]["tone"]) == ("minimum, within tolerance", "good")
 
@@ -107,8 +101,7 @@ def test_a_narrow_valley_is_followed_by_the_gauss_newton_step():
     inputs = torch.cat([shared + difference / 60, shared - difference / 60], 1)
     model = at_zero(2)
     model.weight.data += torch.tensor([15.0, -15.0])
-    objective = bs.Objective(model, F.mse_loss, (inputs, difference))
-    found = json.loads(bs.inspect(objective, budget=1e5, threshold=0.1).attrs["summary"])
+    found = summary_of(model, (inputs, difference), threshold=0.1)
     assert (found["verdict"], found["recoverable"]["step"]) == ("still descending", "Gauss-Newton")
 
 

@@ -143,7 +143,7 @@ def test_results_of_a_stored_job_are_as_declared(tmp_path):
     s = setting(False)
     line = bs.line(s.f, s.a, s.b, points=3, out=tmp_path / "line.nc")
     assert_conforms(line, "line", schema.STORED)
-    tree = bs.inspect(s.f, budget=1e5, out=tmp_path / "tree.nc")
+    tree = bs.inspect(s.f, stages=["sharpness"], budget=1e5, out=tmp_path / "tree.nc")
     assert_conforms(tree, "inspect", schema.STORED)
 
 

@@ -221,8 +221,7 @@ def test_the_eigenvalue_map_resumes_from_its_last_cell(mlp, out, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["inspect", "compare"])
-def test_a_diagnosis_resumes_with_its_plan(kind, out, points, monkeypatch):
-    monkeypatch.setattr(planning, "grid_for", lambda _, real=planning.grid_for: real(9))
+def test_a_diagnosis_resumes_with_its_plan(kind, out, points, small_pictures, monkeypatch):
     case = CASES["mlp"]()
     weights = [case.moved(1)] if kind == "inspect" else [case.moved(1), case.moved(2)]
 

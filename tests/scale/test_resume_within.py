@@ -40,8 +40,7 @@ def products(monkeypatch):
     return Calls(monkeypatch, Curvature, "_multiply")
 
 
-def test_inspect_repeats_no_product(products, out, monkeypatch):
-    monkeypatch.setattr(planning, "grid_for", lambda _, real=planning.grid_for: real(9))
+def test_inspect_repeats_no_product(products, out, small_pictures, monkeypatch):
     monkeypatch.setattr(planning, "seconds_per_product", lambda *_: 1e-6)
     case = CASES["mlp"]()
 

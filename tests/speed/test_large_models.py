@@ -9,6 +9,8 @@ import basinscope as bs
 from basinscope.objective import footprint
 from basinscope.objective.landscape import landscape_of
 
+pytestmark = pytest.mark.usefixtures("small_pictures")
+
 
 def test_weighing_the_examples_needs_no_pass_of_its_own():
     torch.manual_seed(0)
