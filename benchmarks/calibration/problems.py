@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from basinscope.diagnosis.problems.search import ProblemSearch
+from basinscope.diagnosis.problems.problem_search import ProblemSearch
 from basinscope.diagnosis.trees import StageResults
 from basinscope.objective.landscape import landscape_of
 from basinscope.weights.points import NamedWeights

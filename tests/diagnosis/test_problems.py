@@ -14,8 +14,8 @@ from basinscope.diagnosis.checks import dead_units, unscaled_inputs
 from basinscope.diagnosis.problems.check import FixSetting, Symptom
 from basinscope.diagnosis.problems.fixes import FixTrials
 from basinscope.diagnosis.problems.layer_table import is_at_chance
+from basinscope.diagnosis.problems.problem_search import ProblemSearch
 from basinscope.diagnosis.problems.rescaling import standardised
-from basinscope.diagnosis.problems.search import ProblemSearch
 from basinscope.diagnosis.problems.signals import signals
 from basinscope.diagnosis.trees import StageResults
 from basinscope.objective.landscape import landscape_of

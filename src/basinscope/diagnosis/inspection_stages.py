@@ -19,7 +19,7 @@ from basinscope.diagnosis.curvatures import (
 )
 from basinscope.diagnosis.inspection_summary import inspection_tree
 from basinscope.diagnosis.problems.fixes import RATES
-from basinscope.diagnosis.problems.search import ProblemSearch
+from basinscope.diagnosis.problems.problem_search import ProblemSearch
 from basinscope.diagnosis.recovery import Recovery, run_batch_size
 from basinscope.diagnosis.trees import StageResults
 from basinscope.findings import convergence

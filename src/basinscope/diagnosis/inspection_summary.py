@@ -7,7 +7,7 @@ from typing import Any
 import xarray as xr
 
 from basinscope.diagnosis.problems.layer_table import is_at_chance
-from basinscope.diagnosis.problems.search import ProblemSearch, no_problem_finding
+from basinscope.diagnosis.problems.problem_search import ProblemSearch, no_problem_finding
 from basinscope.diagnosis.trees import tree_of
 from basinscope.findings import convergence, verdicts
 from basinscope.findings.convergence import Stationarity, convergence_finding
