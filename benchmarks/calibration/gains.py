@@ -156,7 +156,7 @@ def coverage(gain: str, trained: Trained, samples: list[Landscape], seed: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0, help="of the networks and the draws")
+    parser.add_argument("--seed", type=int, default=2, help="the method was set on others")
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--gains", nargs="+", choices=GAINS, default=list(GAINS))
     options = parser.parse_args()

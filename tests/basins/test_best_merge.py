@@ -143,7 +143,8 @@ def test_the_gain_has_the_interval_of_a_paired_t_test_made_longer_on_the_skewed_
     falls = (cost(given[result.finalist_name[0].item()]) - cost(best)).numpy()
     low, high = stats.ttest_1samp(falls, 0).confidence_interval()
     assert result.verdict == "better" and stats.skew(falls) > 0
-    assert [result.gain, result.gain_low] == pytest.approx([falls.mean(), low], 1e-4)
+    assert result.gain.item() == pytest.approx(falls.mean(), 1e-4)
+    assert -1e-6 < low - result.gain_low < (high - low) / 10
     assert high < result.gain_high < high + (high - low) / 2
 
 

@@ -33,6 +33,19 @@ def test_the_interval_holds_where_a_few_examples_carry_the_gain(sign):
     assert plain < 0.87 and 0.9 < skewed < 0.99
 
 
+def test_a_gain_that_few_examples_carry_allows_for_rare_losses():
+    """As when weights are scaled up: most examples gain a little, and one in 100 loses much."""
+    random = np.random.default_rng(2)
+    before = random.lognormal(0, 2.5, (400, 128))
+    after = before / 2 + 1000 * (random.random(before.shape) < 0.01)
+    shares, truth = np.full(128, 1 / 128), np.exp(2.5**2 / 2) / 2 - 10
+    pairs = zip(before, after, strict=True)
+    found = [gain(*(Measurement.of(side, shares) for side in pair)) for pair in pairs]
+    too_high = [[each.low > truth, each.value - 2 * each.se > truth] for each in found]
+    ours, plain = np.mean(too_high, axis=0)
+    assert ours < 0.08 and plain > 0.15
+
+
 def test_one_batch_or_a_loss_that_is_not_finite_gives_no_interval():
     for falls, value in (([1.0], 1), ([1.0, -np.inf], -np.inf)):
         with np.errstate(invalid="ignore"):
