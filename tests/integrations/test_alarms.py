@@ -18,6 +18,7 @@ from basinscope.diagnosis.monitor.history import History
 from basinscope.diagnosis.monitor.step_signals import Reading, SignalReader
 from basinscope.findings.alarms import signals_of
 from basinscope.findings.overview import findings_of
+from basinscope.runtime import timing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Step ")
 
@@ -299,7 +300,7 @@ def test_a_slow_sharpness_waits_until_training_has_paid_for_it(monkeypatch):
 
     monkeypatch.setattr(monitoring.Curvature, "apply", slow)
     monkeypatch.setattr(monitoring, "_SLOW_BYTES", 0)
-    monkeypatch.setattr(monitoring.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(timing, "clock", lambda: now[0])
     run = Run(every=None, max_products=12)
     while len(run.monitor._records) < 2:
         now[0] += 10

@@ -11,6 +11,7 @@ from torch.optim import SGD, Adam
 import basinscope as bs
 from basinscope.diagnosis.monitor import monitor as monitoring
 from basinscope.objective.landscape import landscape_of
+from basinscope.runtime import timing
 from tests.cases import CASES
 from tests.oracles import dense_hessian, plain_loss
 
@@ -145,7 +146,7 @@ def test_by_default_it_takes_a_twentieth_of_the_time(monkeypatch):
         return real(*arguments, **options)
 
     monkeypatch.setattr(monitoring, "population_eigenpairs", slow)
-    monkeypatch.setattr(monitoring.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(timing, "clock", lambda: now[0])
     _, monitor = monitored(0)
     for _ in range(40):
         now[0] += 2

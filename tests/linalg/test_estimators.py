@@ -1,5 +1,3 @@
-import time
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ from basinscope.linalg.distribution import Distribution, exact_condition, exact_
 from basinscope.linalg.hutchinson import Sketch, block_traces, xtrace
 from basinscope.linalg.quadrature import gauss_rules
 from basinscope.linalg.symmetric import rounding
+from basinscope.runtime.timing import Budget
 from tests.linalg.matrices import HARD, Chosen, Dense, bulk, like_a_network
 
 
@@ -68,11 +67,11 @@ def test_block_traces(products):
     assert estimate.products == products
 
 
-def test_deadlines_end_the_estimators_early():
-    matrix, now = Chosen(bulk(500)), time.monotonic()
-    assert block_traces(matrix, [], 100, deadline=now).products == 2
-    assert xtrace(matrix, 100, deadline=now).products == 4
-    assert [len(rule.nodes) for rule in gauss_rules(matrix, 3, 50, deadline=now)] == [1, 1, 1]
+def test_a_spent_budget_ends_the_estimators_early():
+    matrix, spent = Chosen(bulk(500)), Budget(0, torch.device("cpu"))
+    assert block_traces(matrix, [], 100, budget=spent).products == 2
+    assert xtrace(matrix, 100, budget=spent).products == 4
+    assert [len(rule.nodes) for rule in gauss_rules(matrix, 3, 50, budget=spent)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

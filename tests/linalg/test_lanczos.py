@@ -1,5 +1,3 @@
-import time
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ from hypothesis import strategies as st
 from basinscope.errors import BasinscopeError
 from basinscope.linalg.lanczos import Goal, extreme_eigenpairs
 from basinscope.linalg.symmetric import unit_vector
+from basinscope.runtime.timing import Budget
 from tests.linalg.matrices import HARD, Chosen, bulk, like_a_network
 
 WHICH = ["largest", "smallest", "magnitude", "both"]
@@ -152,7 +151,7 @@ def test_a_cap_returns_the_best_so_far():
 
 
 def test_a_passed_deadline_leaves_unreached_pairs_missing():
-    found = extreme_eigenpairs(Chosen(bulk(100)), Goal(3), deadline=time.monotonic())
+    found = extreme_eigenpairs(Chosen(bulk(100)), Goal(3), budget=Budget(0, torch.device("cpu")))
     assert (found.converged, found.products) == (False, 1)
     assert np.isnan(found.values).tolist() == [False, True, True]
 

@@ -1,6 +1,5 @@
 """Training the control points of a curve."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -16,6 +15,7 @@ from basinscope.jobs.store import SavePacer
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.threshold import adam_epsilon
 from basinscope.runtime.progress import task
+from basinscope.runtime.timing import now
 from basinscope.slices.subspaces import Subspace
 from basinscope.weights.points import Point
 
@@ -32,8 +32,7 @@ class CurveTrainer:
         self.network = landscape.differentiable(controls[0])
         self.tensors = self.network.tensors
         self.bends, self.subspace = controls[1:-1], _all_moving(controls, landscape.layout.names)
-        fits = landscape.evaluator().batch_shares.batch_size or _BATCH_SIZE
-        batches = self.network.weighted_batches(min(fits, _BATCH_SIZE))
+        batches = self.network.minibatches(_BATCH_SIZE)
         self.batch_count, self.batches = len(batches), endless(batches, landscape.seed)
         sizes = _sizes(controls[0], controls[-1], landscape.layout.names)
         self.rates = [rate * size for size in sizes.values()]
@@ -41,19 +40,19 @@ class CurveTrainer:
             [{"params": [bend[name] for bend in self.bends]} for name in sizes], betas=(0.9, 0.99)
         )
         self.losses: list[float] = []
-        self._job = landscape.job
+        self._landscape = landscape
 
     def run(
         self, shares_at: Callable[[float], list[float]], steps: int, seconds: float | None, key: str
     ) -> None:
         """Take at least one step. A job keeps the state under `key`, and goes on from it."""
-        job = self._job
+        job, device = self._landscape.job, self._landscape.device
         saved = job.recall_tensors(key)
-        began = time.monotonic() - (self._restore(saved) if saved else 0)
+        began = now(device) - (self._restore(saved) if saved else 0)
         saves = SavePacer(SECONDS_BETWEEN_SAVES)
         with task("Training the curve", steps - len(self.losses)) as advance:
             for step in range(len(self.losses), steps):
-                spent = (time.monotonic() - began) / seconds if seconds and step else 0
+                spent = (now(device) - began) / seconds if seconds and step else 0
                 if spent >= 1:
                     return
                 # Golden-ratio steps cover the curve more evenly than random draws do.
@@ -61,7 +60,7 @@ class CurveTrainer:
                 self._step(shares, max(step / steps, spent))
                 advance()
                 if job.stores and saves.due():
-                    job.record_tensors(key, self._state(time.monotonic() - began))
+                    job.record_tensors(key, self._state(now(device) - began))
                     saves.saved()
 
     def _weights(self) -> list[Tensor]:
@@ -90,19 +89,17 @@ class CurveTrainer:
     def _step(self, shares: list[float], progress: float) -> None:
         self.subspace.write(self.tensors, shares)
         batch = next(self.batches)
-        parameters = self.network.parameters
         with torch.enable_grad(), self.network.running():
             loss = self.network.loss(batch) * self.batch_count + self.network.penalty()
-            gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+            gradients = self.network.gradients(loss)
         if not loss.isfinite():
             raise BasinscopeError(
                 f"The loss on the curve became {float(loss.detach())} in training. "
                 "Lower learning_rate, or check that the loss is finite between the ends."
             )
-        for name, gradient in zip(parameters, gradients, strict=True):
+        for name, gradient in gradients.items():
             for bend, share in zip(self.bends, shares[1:-1], strict=True):
-                if gradient is not None:
-                    bend[name].grad = gradient.to_dense().contiguous() * share
+                bend[name].grad = gradient.contiguous() * share
         self.losses.append(float(loss.detach()))
         factor = min(0.05 + 20 * progress, 1) * (1 + cos(pi * progress)) / 2
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):

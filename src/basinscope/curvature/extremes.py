@@ -148,7 +148,7 @@ def eigenpairs(
             memory=operator.workspace(2 * goal.count + 3),
             start=start,
             max_products=cap,
-            deadline=operator.deadline(seconds),
+            budget=operator.budget(seconds),
             seed=operator.objective.seed if seed is None else seed,
             miss_chance=miss_chance,
             neighbours=neighbours,

@@ -1,6 +1,5 @@
 """The Hessian and the Gauss-Newton matrix as linear operators."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -23,6 +22,7 @@ from basinscope.linalg.symmetric import blank_rows, multiply, vectors_within
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.progress import task
 from basinscope.runtime.switches import full_precision
+from basinscope.runtime.timing import Budget
 from basinscope.weights.points import ParameterLayout, Point
 
 
@@ -285,8 +285,8 @@ class Curvature:
         """Free the kept graphs. The next product builds them again."""
         self._passes.release()
 
-    def deadline(self, seconds: float | None) -> float | None:
-        """The reading of `time.monotonic` at which an algorithm given `seconds` must stop."""
+    def budget(self, seconds: float | None) -> Budget | None:
+        """That of an algorithm which is given `seconds` from now on."""
         if seconds is None:
             return None
         if self._passes.share.ranks:
@@ -296,7 +296,7 @@ class Curvature:
             )
         if not isinstance(seconds, Real) or not seconds >= 0:
             raise BasinscopeError(f"seconds is {seconds!r}; it must be 0 or more.")
-        return time.monotonic() + seconds
+        return Budget(seconds, self.device)
 
     def workspace(self, least: int = 0) -> int:
         """The bytes that an algorithm may use for its vectors, given the `least` it needs."""

@@ -181,11 +181,9 @@ def density_of(
     share = None if seconds is None else seconds / max(1, len(layers))
 
     def measure(block: Curvature) -> xr.Dataset:
-        memory, deadline = block.workspace(), block.deadline(share)
+        memory, budget = block.workspace(), block.budget(share)
         with block.working_on("Density", probes * steps):
-            rules = gauss_rules(
-                block, probes, steps, memory=memory, deadline=deadline, seed=probe_seed
-            )
+            rules = gauss_rules(block, probes, steps, memory=memory, budget=budget, seed=probe_seed)
         seen = Distribution(rules, block.size, rounding(block))
         curve = _curve(seen, bandwidth or seen.resolution(), points=8 * steps + 64)
         return curve.assign(_summary(seen, zero_tol))

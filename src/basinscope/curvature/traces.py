@@ -81,7 +81,7 @@ def trace_of(
     whole_number("products", products, least=2)
     seed = operator.objective.seed if seed is None else whole_number("seed", seed, 0)
     options = {"products": products, "seed": seed}
-    limits: Any = {"memory": operator.workspace(), "deadline": operator.deadline(seconds)}
+    limits: Any = {"memory": operator.workspace(), "budget": operator.budget(seconds)}
     layers = layer_names(operator, by_layer) if by_layer else {}
     blocks = [operator.spans(names) for names in layers.values()]
     probe = GroupedProbes(operator, blocks)

@@ -13,7 +13,6 @@ from torch import Tensor
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.jobs.store import recall
 from basinscope.runtime import timing
-from basinscope.runtime.devices import synchronise
 
 MOST_BYTES = 16 * 2**30
 # A product is stored if it took four times as long as writing it will.
@@ -36,8 +35,7 @@ class StoredProducts:
             return stored[key].clone()
         start = timing.clock()
         products = multiply()
-        synchronise(products.device)
-        if self._is_worth_storing(products.nbytes, timing.clock() - start):
+        if self._is_worth_storing(products.nbytes, timing.now(products.device) - start):
             self._write({key: products}, file)
             self._bytes += products.nbytes
         return products

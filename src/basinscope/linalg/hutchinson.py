@@ -1,7 +1,6 @@
 """The trace of a matrix from random probes (Hutchinson's method and XTrace), with its error."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +13,8 @@ from basinscope.linalg.sampling import t_factor
 from basinscope.linalg.symmetric import (
     Symmetric,
     blank_rows,
-    expired,
     inner_products,
+    is_spent,
     multiply,
     norm,
     orthogonalise,
@@ -23,6 +22,7 @@ from basinscope.linalg.symmetric import (
     signs,
     vectors_within,
 )
+from basinscope.runtime.timing import Budget
 
 # Stands in for `multiply` on rows of independent signs, and on the unit vectors.
 Probe = Callable[[Tensor], Tensor]
@@ -111,7 +111,7 @@ def xtrace(
     products: int,
     *,
     memory: int = 1 << 30,
-    deadline: float | None = None,
+    budget: Budget | None = None,
     seed: int = 0,
     probe: Probe | None = None,
 ) -> ProbeMean:
@@ -129,11 +129,11 @@ def xtrace(
     basis = blank_rows(matrix, 0)
     samples, known, covariance = [], 0.0, 0.0
     if rank >= _LEAST_SKETCH:
-        basis, sketch = _sketched(matrix, probe, rank, room - 2 * rank, generator, deadline)
+        basis, sketch = _sketched(matrix, probe, rank, room - 2 * rank, generator, budget)
         samples, known = [sketch.samples], sketch.trace
         covariance = max(sketch.covariance(), 0.0)
     rank = len(basis)
-    for count in _batches(products - 2 * rank, room - rank, deadline, least=2 - rank):
+    for count in _batches(products - 2 * rank, room - rank, budget, least=2 - rank):
         probes = signs(matrix, count, generator)
         probes.addmm_(inner_products(probes, basis.T), basis, alpha=-1)
         found = multiply(matrix, probes) if rank else probe(probes)
@@ -148,13 +148,13 @@ def _sketched(
     rank: int,
     room: int,
     generator: torch.Generator,
-    deadline: float | None,
+    budget: Budget | None,
 ) -> tuple[Tensor, Sketch]:
     """The rows of Q, and what the samples need. Each half of the products gets half of the time."""
-    cutoff = None if deadline is None else (time.monotonic() + deadline) / 2
+    half = budget and Budget(budget.left / 2, matrix.device)
     probes, basis = blank_rows(matrix, rank), blank_rows(matrix, rank)
     triangle, done = np.zeros((rank, rank)), 0
-    for count in _batches(rank, room, cutoff):
+    for count in _batches(rank, room, half):
         probes[done : done + count] = signs(matrix, count, generator)
         for product in probe(probes[done : done + count]):
             noise = rounding(matrix) * norm(product)
@@ -175,7 +175,7 @@ def block_traces(
     products: int,
     *,
     memory: int = 1 << 30,
-    deadline: float | None = None,
+    budget: Budget | None = None,
     seed: int = 0,
     probe: Probe | None = None,
 ) -> ProbeMean:
@@ -193,7 +193,7 @@ def block_traces(
         return ProbeMean.exact(totals(_diagonal(matrix, probe)[None])[0], matrix.size)
     generator = torch.Generator().manual_seed(seed)
     samples = []
-    for count in _batches(products, vectors_within(matrix, memory), deadline):
+    for count in _batches(products, vectors_within(matrix, memory), budget):
         probes = signs(matrix, count, generator)
         samples.append(totals(probe(probes).mul_(probes)))
     traces = np.concatenate(samples)
@@ -207,11 +207,11 @@ def block_sums(blocks: Sequence[Sequence[slice]], rows: Tensor) -> Tensor:
     return torch.stack(sums, dim=1)
 
 
-def _batches(total: int, room: int, deadline: float | None, least: int = 2) -> Iterator[int]:
-    """Sizes of the batches of probes. A deadline ends them, once there are `least` to compare."""
-    largest = min(_LARGEST_BATCH if deadline is None else 2, max(1, room // 3))
+def _batches(total: int, room: int, budget: Budget | None, least: int = 2) -> Iterator[int]:
+    """Sizes of the batches of probes. The budget ends them, once there are `least` to compare."""
+    largest = min(_LARGEST_BATCH if budget is None else 2, max(1, room // 3))
     done = 0
-    while done < total and not (done >= least and expired(deadline)):
+    while done < total and not (done >= least and is_spent(budget)):
         count = min(largest, total - done)
         yield count
         done += count

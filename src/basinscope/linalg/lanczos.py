@@ -21,12 +21,13 @@ from basinscope.linalg.krylov import Krylov
 from basinscope.linalg.sampling import Population
 from basinscope.linalg.symmetric import (
     Symmetric,
-    expired,
+    is_spent,
     norm,
     rounding,
     unit_vector,
     vectors_within,
 )
+from basinscope.runtime.timing import Budget
 
 Which = Literal["largest", "smallest", "magnitude", "both"]
 
@@ -100,7 +101,7 @@ def extreme_eigenpairs(
     memory: int = 1 << 30,
     start: Tensor | None = None,
     max_products: int | None = None,
-    deadline: float | None = None,
+    budget: Budget | None = None,
     seed: int = 0,
     miss_chance: float = MISS_CHANCE,
     neighbours: int = 0,
@@ -109,8 +110,8 @@ def extreme_eigenpairs(
 
     The basis stays within `memory` bytes. The rows of `start` are guesses at the eigenvectors:
     they improve a search that is cut short, but only the start's random part counts as evidence.
-    At `max_products`, or at `deadline` on the clock of `time.monotonic`, the best pairs so far
-    come back with `converged` false. So many `neighbours` from each end come with them.
+    At `max_products`, or at the end of `budget`, the best pairs so far come back with `converged`
+    false. So many `neighbours` from each end come with them.
     """
     if goal.count > matrix.size:
         raise BasinscopeError(
@@ -125,7 +126,7 @@ def extreme_eigenpairs(
         search.basis.extend()
         products += 1
         complete = search.is_complete()
-        if complete or products >= (max_products or math.inf) or expired(deadline):
+        if complete or products >= (max_products or math.inf) or is_spent(budget):
             return search.result(complete, products)
         if search.needs_another_run():
             search.lock()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from basinscope.linalg.symmetric import (
     Symmetric,
-    expired,
+    is_spent,
     multiply,
     norm,
     orthogonalise,
@@ -18,6 +18,7 @@ from basinscope.linalg.symmetric import (
     unit_vector,
     vectors_within,
 )
+from basinscope.runtime.timing import Budget
 
 
 @dataclass(frozen=True)
@@ -106,23 +107,23 @@ def gauss_rules(
     steps: int,
     *,
     memory: int = 1 << 30,
-    deadline: float | None = None,
+    budget: Budget | None = None,
     seed: int = 0,
 ) -> list[Rule]:
     """A rule of up to `steps` nodes for each of `probes` vectors drawn from the sphere.
 
     Each run keeps its whole basis if that fits in `memory`; otherwise three vectors: the last
     two and the product. Runs advance together as far as they fit, to share passes over the data.
-    A deadline shortens the runs under way, and drops those not begun.
+    The end of `budget` shortens the runs under way, and drops those not begun.
     """
     generator = torch.Generator().manual_seed(seed)
     room = vectors_within(matrix, memory)
     rows = max(2, steps) if steps + 2 <= room else 2
     together = max(1, room // (rows + 2))
     rules: list[Rule] = []
-    while len(rules) < probes and not (rules and expired(deadline)):
+    while len(rules) < probes and not (rules and is_spent(budget)):
         count = min(together, probes - len(rules))
-        rules += _run_together(matrix, count, rows, steps, generator, deadline)
+        rules += _run_together(matrix, count, rows, steps, generator, budget)
     return rules
 
 
@@ -132,14 +133,14 @@ def _run_together(
     rows: int,
     steps: int,
     generator: torch.Generator,
-    deadline: float | None,
+    budget: Budget | None,
 ) -> list[Rule]:
     noise = rounding(matrix)
     live = runs = [_Recurrence(unit_vector(matrix, generator), rows, noise) for _ in range(count)]
     for _ in range(steps):
         _advance(matrix, live)
         live = [run for run in live if run.lengths[-1]]
-        if not live or expired(deadline):
+        if not live or is_spent(budget):
             break
     return [Rule(np.array(run.diagonal), np.array(run.lengths)) for run in runs]
 

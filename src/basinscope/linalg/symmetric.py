@@ -1,7 +1,6 @@
 """A symmetric matrix known by its products, and accurate arithmetic on very long vectors."""
 
 import math
-import time
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from basinscope.errors import BasinscopeError
+from basinscope.runtime.timing import Budget
 
 _STRIP = 1 << 20
 
@@ -59,9 +59,8 @@ def rounding(matrix: Symmetric) -> float:
     return 4 * torch.finfo(matrix.dtype).eps
 
 
-def expired(deadline: float | None) -> bool:
-    """Whether a deadline on the clock of `time.monotonic` has passed."""
-    return deadline is not None and time.monotonic() >= deadline
+def is_spent(budget: Budget | None) -> bool:
+    return budget is not None and not budget.left
 
 
 def norm(vector: Tensor) -> float:

@@ -35,6 +35,10 @@ class DifferentiableLoss:
             if weighted.share
         ]
 
+    def minibatches(self, size: int) -> list[WeightedBatch]:
+        """Weighted batches of `size`, or smaller if the model has no room for so many."""
+        return self.weighted_batches(min(self._evaluator.batch_shares.batch_size or size, size))
+
     def running(self) -> AbstractContextManager[None]:
         """Wrap each pass over the data in this."""
         return self._replica.running(self._evaluator.mode, self._evaluator.resting)

@@ -10,13 +10,17 @@ from basinscope.runtime.devices import synchronise
 clock = time.perf_counter
 
 
+def now(device: torch.device) -> float:
+    """The clock's reading once `device` has done the work that is queued on it."""
+    synchronise(device)
+    return clock()
+
+
 def timed(device: torch.device, run: Callable[[], object]) -> float:
     """The seconds that `run` takes, with the work that it queues on `device`."""
-    synchronise(device)
-    start = clock()
+    start = now(device)
     run()
-    synchronise(device)
-    return clock() - start
+    return now(device) - start
 
 
 class Budget:
@@ -28,5 +32,4 @@ class Budget:
 
     @property
     def left(self) -> float:
-        synchronise(self._device)
-        return max(self._end - clock(), 0)
+        return max(self._end - now(self._device), 0)

@@ -87,27 +87,20 @@ class _Minibatches:
     """The gradient of one task, on one batch at a time."""
 
     def __init__(self, landscape: Landscape, point: Point, names: list[str], size: int) -> None:
-        landscape = landscape.variant(batchnorm="batch")
-        self._network = network = landscape.differentiable(point)
+        self._network = network = landscape.variant(batchnorm="batch").differentiable(point)
         for name, tensor in network.parameters.items():
             tensor.requires_grad_(name in names)
-        self._tensors = {name: network.tensors[name].requires_grad_() for name in names}
-        fits = landscape.evaluator().batch_shares.batch_size or size
-        self._batches = network.weighted_batches(min(fits, size))
+        network.parameters = {name: network.tensors[name].requires_grad_() for name in names}
+        self._batches = network.minibatches(size)
         self._random, self._order = np.random.default_rng(landscape.seed), list[int]()
 
     def gradients(self, weights: Point, number: int) -> Point:
         """Batches are numbered from 1, and shuffled anew for each epoch."""
         while len(self._order) < number:
             self._order += self._random.permutation(len(self._batches)).tolist()
-        with torch.no_grad():
-            for name, tensor in self._tensors.items():
-                tensor.copy_(weights[name])
         network, batch = self._network, self._batches[self._order[number - 1]]
+        with torch.no_grad():
+            for name, tensor in network.parameters.items():
+                tensor.copy_(weights[name])
         with torch.enable_grad(), network.running():
-            loss = network.loss(batch) * len(self._batches) + network.penalty()
-            if not loss.requires_grad:
-                return {}
-            found = torch.autograd.grad(loss, list(self._tensors.values()), allow_unused=True)
-        pairs = zip(self._tensors, found, strict=True)
-        return {name: gradient.to_dense() for name, gradient in pairs if gradient is not None}
+            return network.gradients(network.loss(batch) * len(self._batches) + network.penalty())

@@ -37,8 +37,7 @@ class Refinement:
         landscape = landscape.with_data(landscape.data.without_copies()).variant(batchnorm="batch")
         self.reference, self.seed, self.device = reference, landscape.seed, landscape.device
         self.network = landscape.differentiable(reference)
-        fits = landscape.evaluator().batch_shares.batch_size or _BATCH_SIZE
-        batches = self.network.weighted_batches(min(fits, _BATCH_SIZE))
+        batches = self.network.minibatches(_BATCH_SIZE)
         kept = evenly_spaced(range(len(batches)), min(len(batches) // 4, _MOST_JUDGING_BATCHES))
         self.judging = [batches[place] for place in kept] or batches
         self.fitting = [batch for place, batch in enumerate(batches) if place not in kept]

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,6 +32,7 @@ from basinscope.objective.gradient_check import where_gradients_hold
 from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import whole_number
+from basinscope.runtime.timing import now, timed
 from basinscope.weights.points import Point
 
 Record = dict[str, float]
@@ -147,7 +147,7 @@ class Monitor:
         tensorboard: Any = None,
         log: Callable[[Record, int], object] | None = None,
     ) -> None:
-        began, self._budget = time.perf_counter(), TimeBudget()
+        self._budget = TimeBudget()
         landscape = landscape_of(objective)
         whole_number("every", 1 if every is None else every)
         whole_number("max_products", max_products)
@@ -192,7 +192,7 @@ class Monitor:
         self._operator = self._new_operator()
         self._writer = _summary_writer(tensorboard)
         self._owns_writer = self._writer is not tensorboard
-        self._record(began, first=True)
+        self._record(first=True)
 
     @property
     def result(self) -> xr.Dataset:
@@ -294,7 +294,7 @@ class Monitor:
             due = steps > 0 and self._budget.is_due
         else:
             due = self.steps // self.every > before // self.every
-        return self._record(time.perf_counter(), alarms) if due or alarms else None
+        return self._record(alarms) if due or alarms else None
 
     def close(self) -> xr.Dataset:
         """Record the last step, and stop watching. Leaving a `with` block calls this.
@@ -314,7 +314,7 @@ class Monitor:
         """
         alarms = self._watch.close() if self._watch else []
         if alarms or self.steps not in self._records:
-            self._record(time.perf_counter(), alarms)
+            self._record(alarms)
         if self._owns_writer:
             self._writer.close()
         return self.result
@@ -356,14 +356,14 @@ class Monitor:
             self.objective = self._as_trained(landscape)
             self._operator, self._vector = self._new_operator(), None
 
-    def _record(self, began: float, alarms: Sequence[Alarm] = (), *, first: bool = False) -> Record:
+    def _record(self, alarms: Sequence[Alarm] = (), *, first: bool = False) -> Record:
         """Problems are errors before training starts, and only warnings once it has."""
         record: Record = {**dict.fromkeys(_VARIABLES, math.nan), "converged": False, "products": 0}
         self._records[self.steps] = record
         self._alarms += alarms
         if alarms and self._files:
             self._files.spare(self.steps)
-        started = time.perf_counter()
+        started = now(self.objective.device)
         try:
             self._follow_the_model()
             point = self.objective.point(None)
@@ -378,8 +378,8 @@ class Monitor:
         finally:
             self._operator.release()
         self._log(record, alarms)
-        ended = time.perf_counter()
-        self._budget.spend(ended - began)
+        ended = now(self.objective.device)
+        self._budget.spent += ended - (self._budget.began if first else started)
         if record["products"] or not self._is_slow:
             self._budget.expected = ended - started
         for alarm in alarms:
@@ -411,10 +411,9 @@ class Monitor:
 
     def _try_product(self, operator: Curvature) -> None:
         """Find out whether Hessian-vector products can be taken at all, and what they cost."""
-        gradient = operator.gradient
-        began, batches = time.perf_counter(), operator.batches
-        operator.on_every(batches) @ gradient
-        self._budget.expected = self._max_products * batches * (time.perf_counter() - began)
+        gradient, batches = operator.gradient, operator.batches
+        seconds = timed(operator.device, lambda: operator.on_every(batches) @ gradient)
+        self._budget.expected = self._max_products * batches * seconds
         self._is_slow = operator.graph_bytes >= _SLOW_BYTES
 
     def _measure_sharpness(self, operator: Curvature, record: Record) -> None:
