@@ -125,6 +125,27 @@ def test_an_endless_stream_that_drifts_is_refused(monkeypatch):
         drawn_from((numbered([row]) for row in itertools.count()), 20)
 
 
+@pytest.mark.filterwarnings("ignore:.*taken to be endless")
+@pytest.mark.parametrize("kind", ["endless", "finite", "endless in sorted epochs"])
+def test_only_a_stream_that_cannot_end_or_be_sorted_is_left_early(kind, monkeypatch):
+    monkeypatch.setattr(streams, "_EARLY_BATCHES", 50)
+    monkeypatch.setattr(streams, "ENDLESS_BATCHES", 4000)
+    read = []
+
+    def epoch():
+        for number in range(200):
+            read.append(number)
+            labels = torch.full((2,), number // 100) if "sorted" in kind else torch.rand(2)
+            yield torch.randn(2, 1), labels
+
+    def endless():
+        while True:
+            yield from epoch()
+
+    drawn_from(epoch() if kind == "finite" else endless(), 4)
+    assert len(read) <= 50 if kind == "endless" else len(read) >= 200
+
+
 class Numbers(Dataset):
     def __init__(self, length):
         self.length, self.reads = length, 0

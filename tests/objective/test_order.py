@@ -157,6 +157,48 @@ def test_minibatches_of_sorted_batches_with_other_shapes_are_mixed():
     assert sum(classes) / 16 > 2
 
 
+def of_growing_length(inputs, labels):
+    batches = enumerate(zip(inputs.split(64), labels.split(64), strict=True))
+    return [(F.pad(x[:, None], (0, 0, 0, padding)), y) for padding, (x, y) in batches]
+
+
+@pytest.mark.parametrize("mode", ["batch", "recompute"])
+def test_sorted_batches_that_cannot_be_mixed_are_refused_unless_asked_for(models, mode):
+    def landscape(data):
+        options = {"forward": lambda model, batch: (model(batch[0].sum(1)), batch[1])}
+        padded = of_growing_length(*data)
+        return landscape_of(bs.Objective(models[0], F.cross_entropy, padded, **options))
+
+    fair = landscape(blobs()).variant(batchnorm=mode).evaluate().loss
+    assert float(fair) == pytest.approx(loop(models[0], *blobs(), 64), rel=0.1)
+    in_order = landscape(by_class(*blobs()))
+    with pytest.raises(bs.BasinscopeError, match="sorted by their targets"):
+        in_order.variant(batchnorm=mode).evaluate()
+    given = in_order.as_asked("batch").evaluate().loss
+    assert float(given) == pytest.approx(loop(models[0], *by_class(*blobs()), 64), rel=1e-5)
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_rows_that_differ_only_in_columns_that_nothing_reads_are_copies(is_weighted):
+    def forward(model, batch):
+        batch = {k: v.to("cpu", copy=True) for k, v in batch.items() if k != "file"}
+        losses = F.cross_entropy(model(batch["x"]), batch["y"], reduction="none")
+        return losses * batch["weight"] if is_weighted else losses
+
+    def columns(rows):
+        (inputs, labels), ids = blobs(), torch.randperm(10_000)[: len(rows)]
+        others = {"id": ids, "file": list(map(str, ids)), "weight": torch.rand(len(rows))}
+        return [{"x": inputs[rows], **others, "y": labels[rows]}]
+
+    model = nn.Linear(6, CLASSES)
+    nn.init.zeros_(model.weight)  # The inputs are read, although they change nothing here.
+    data, held_out = columns(torch.arange(40).repeat(5)), columns(torch.arange(20, 80))
+    landscape = landscape_of(bs.Objective(model, None, data, held_out=held_out, forward=forward))
+    for each in (landscape.data, landscape.data.shuffled()[0].take(torch.arange(200))):
+        assert each.distinct == (200 if is_weighted else 40)
+    assert landscape.held_out.unseen_in(landscape.data).examples == (60 if is_weighted else 40)
+
+
 def rows_of(landscape):
     return {tuple(row) for x, _ in landscape.data.cut() for row in x.tolist()}
 

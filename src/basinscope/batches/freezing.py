@@ -23,7 +23,7 @@ from torch.utils.data import (
 
 from basinscope.batches import nested, objects
 from basinscope.batches.frozen import FrozenData, count, even_sizes, rebatched, store
-from basinscope.batches.streams import head_of, sample_of
+from basinscope.batches.streams import head_of, never_ends, sample_of
 from basinscope.errors import BasinscopeError, brief
 from basinscope.runtime.devices import in_precision
 from basinscope.runtime.switches import seeded
@@ -38,6 +38,7 @@ class _Source(NamedTuple):
     batches: Iterable[Any]
     length: int | None  # In batches, if it is known.
     is_given: bool  # Whether the user made the batches.
+    is_endless: bool = False  # Whether that is known.
 
 
 class Sample(list[Any]):
@@ -77,6 +78,7 @@ def freeze(
             ):
                 own = (_own_copy(raw, dtype) for raw in source.batches)
                 source = source._replace(batches=head_of(own, examples))
+            source = source._replace(is_endless=never_ends(data))
             frozen = _read(source, name, examples, seed, batch_size, dtype)
         except BasinscopeError:
             raise
@@ -113,8 +115,8 @@ class DataSources:
         """What the start of its source gives in place of `frozen`, if that can be read again."""
         for data, drawn in self._drawn:
             is_stream = isinstance(getattr(data, "dataset", data), IterableDataset)
-            if drawn is frozen and (is_stream or isinstance(data, Sample)):
-                head = self._draw(data, "data", from_head=True)
+            if (is_stream or isinstance(data, Sample)) and drawn.fingerprint == frozen.fingerprint:
+                head = self._draw(data, "data", from_head=True).marked(unread=frozen.unread)
                 return head.whole() if frozen.blocks[0].is_whole else head
         return frozen
 
@@ -290,7 +292,7 @@ def _read(
         if examples is None or (following := next(batches, None)) is None:
             return frozen
         batches = chain(frozen.cut(), [following], batches)
-    return stored(sample_of(batches, name, examples, seed, source.length))
+    return stored(sample_of(batches, name, examples, seed, source.length, source.is_endless))
 
 
 def _while_they_fit(batches: Iterable[Any], name: str, *, may_stop: bool) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from basinscope.batches import nested, objects
 from basinscope.batches.fingerprints import fingerprint
-from basinscope.batches.rows import features, order_shows, row_keys
+from basinscope.batches.rows import features, order_shows, read_leaves, row_keys
 from basinscope.errors import BasinscopeError
 from basinscope.runtime.devices import available_bytes
 
@@ -65,6 +65,7 @@ class Block:
     sizes: tuple[int, ...]
     is_whole: bool = False  # One batch, of which the model cannot take a part.
     is_given: bool = False  # Whether the user put these examples together in batches.
+    unread: frozenset[int] = frozenset()  # The leaves that have no part in the loss, as an id.
 
     @property
     def examples(self) -> int:
@@ -107,6 +108,10 @@ class FrozenData:
     def is_given(self) -> bool:
         return all(block.is_given for block in self.blocks)
 
+    @property
+    def unread(self) -> frozenset[int]:
+        return self.blocks[0].unread
+
     @cached_property
     def has_one_shape(self) -> bool:
         return self.divisible and len(set(self._shapes)) == 1
@@ -122,7 +127,7 @@ class FrozenData:
     def whole(self, size: int | None = None) -> "FrozenData":
         """The batches that `cut` gives, never to be cut or joined."""
         blocks = (Block(batch, (count(batch),), is_whole=True) for batch in self.cut(size))
-        return FrozenData(tuple(blocks))
+        return FrozenData(tuple(blocks)).marked(unread=self.unread)
 
     def head(self, examples: int) -> Any:
         """A batch for timing. Its examples may be all alike: `few` gives a fair one."""
@@ -158,7 +163,7 @@ class FrozenData:
         chunks = units.split(max(block.examples for block in self.blocks))
         batches = (batch for chunk in chunks for _, batch in self.gather(chunk))
         size = max(max(block.sizes) for block in self.blocks)
-        return store(rebatched(batches, size)).marked(is_given=self.is_given)
+        return store(rebatched(batches, size)).marked(is_given=self.is_given, unread=self.unread)
 
     def subset(self, examples: int, seed: int) -> "FrozenData":
         """A seeded choice of examples, in their order and in batches of the same size."""
@@ -228,10 +233,10 @@ class FrozenData:
             Block(nested.concatenate([batch for _, batch in self.gather(own)]), block.sizes)
             for block, own in zip(self.blocks, rows.split(sizes), strict=True)
         )
-        return _kept(blocks), rows
+        return _kept(blocks).marked(unread=self.unread), rows
 
-    def marked(self, *, is_given: bool) -> "FrozenData":
-        return FrozenData(tuple(replace(block, is_given=is_given) for block in self.blocks))
+    def marked(self, **marks: Any) -> "FrozenData":
+        return FrozenData(tuple(replace(block, **marks) for block in self.blocks))
 
     @cached_property
     def _starts(self) -> Tensor:
@@ -245,8 +250,10 @@ class FrozenData:
     def _keys(self) -> np.ndarray:
         """Equal for the copies of a unit."""
         if self.divisible:
-            return np.fromiter((k for b in self.blocks for k in row_keys(b.content)), np.int64)
-        return np.array([int(fingerprint(nested.leaves(b))[:15], 16) for b in self.cut()])
+            keys = (key for block in self.blocks for key in row_keys(block.content, self.unread))
+        else:
+            keys = (int(fingerprint(read_leaves(b, self.unread))[:15], 16) for b in self.cut())
+        return np.fromiter(keys, np.int64)
 
     @cached_property
     def _originals(self) -> Tensor:

@@ -56,6 +56,11 @@ def leaves(node: Any) -> Iterator[Any]:
         yield node
 
 
+def with_leaves(node: Any, new: Sequence[Any]) -> Any:
+    remaining = iter(new)
+    return map_leaves(lambda _: next(remaining), node)
+
+
 def tensors(node: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(node) if isinstance(leaf, Tensor)]
 

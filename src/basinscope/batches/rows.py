@@ -1,6 +1,6 @@
 """What the rows of some batches hold: which are copies, and whether their order shows."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,15 @@ _LEAST_FREEDOM = 8  # Fewer rows than this are often sorted by chance.
 _CHUNK_ENTRIES = 2**22
 
 
-def row_keys(batch: Any) -> Iterator[int]:
+def read_leaves(batch: Any, unread: Collection[int]) -> Iterator[Any]:
+    return (leaf for place, leaf in enumerate(nested.leaves(batch)) if place not in unread)
+
+
+def row_keys(batch: Any, unread: Collection[int]) -> Iterator[int]:
     """A hash of each row, which is the same however far its batch was padded with zeros."""
     mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
     columns = []
-    for leaf in nested.leaves(batch):
+    for leaf in read_leaves(batch, unread):
         if isinstance(leaf, Tensor):
             is_padded = isinstance(mask, Tensor) and mask.shape == leaf.shape
             columns.append(_bytes_by_row(leaf * mask.bool() if is_padded else leaf))  # type: ignore[union-attr]
@@ -52,11 +56,13 @@ def _projected(rows: Tensor, directions: np.ndarray) -> np.ndarray:
     return torch.cat([along, table.norm(dim=1, keepdim=True)], dim=1).float().numpy()
 
 
-def order_shows(table: np.ndarray, cuts: Iterable[Sequence[int]], level: float = 0.01) -> bool:
+def order_shows(
+    table: np.ndarray, cuts: Iterable[Sequence[int]], level: float = 0.01, beyond: float = 0.0
+) -> bool:
     """Whether runs of these lengths differ more than shuffled rows would, but for `level`.
 
     This is the analysis of variance on the ranks of each column, for each cut, with Bonferroni's
-    correction.
+    correction. The runs must explain more than the share `beyond` of the variance.
     """
     ranks = stats.rankdata(table, axis=0) - (len(table) + 1) / 2
     ranks = ranks[:, ranks.any(axis=0)]
@@ -64,7 +70,7 @@ def order_shows(table: np.ndarray, cuts: Iterable[Sequence[int]], level: float =
     chances: list[float] = []
     for lengths in (np.array(cut) for cut in cuts if 1 < len(cut) <= len(table) - _LEAST_FREEDOM):
         sums = np.add.reduceat(ranks, lengths.cumsum() - lengths)
-        explained = (np.square(sums) / lengths[:, None]).sum(axis=0) / total
+        explained = (np.square(sums) / lengths[:, None]).sum(axis=0) / total - beyond
         between, within = len(lengths) - 1, len(table) - len(lengths)
         chances.extend(special.betainc(within / 2, between / 2, (1 - explained).clip(0, 1)))
     return bool(chances) and min(chances) * len(chances) < level

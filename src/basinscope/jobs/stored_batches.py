@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -94,11 +95,8 @@ def _width(batch: Any) -> int:
 
 
 def _restored(blocks: list[Any], like: FrozenData) -> FrozenData:
-    def rebuilt(leaves: list[Any]) -> Any:
-        remaining = iter(leaves)
-        return nested.map_leaves(lambda _: next(remaining), like.blocks[0].content)
-
     first = like.blocks[0]
+    rebuilt = partial(nested.with_leaves, first.content)
     return FrozenData(tuple(replace(first, content=rebuilt(b), sizes=tuple(s)) for b, s in blocks))
 
 

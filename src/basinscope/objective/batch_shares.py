@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -12,15 +13,18 @@ from torch import Tensor
 
 from basinscope.batches import nested, objects
 from basinscope.batches.frozen import FrozenData, count
+from basinscope.batches.rows import features, order_shows
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.objective.denominators import Denominators, MeanInLoss, batch_denominators
 from basinscope.objective.example_shares import ExampleWeighting, close, weighted_sum
 from basinscope.objective.per_example import PerExample
 from basinscope.objective.replica import Replica
+from basinscope.objective.task import inputs_and_target
 from basinscope.runtime.logs import UNSUPPORTED, attempt
 
 # Fewer batches than this give no usable error when the loss is known only by the batch.
 LEAST_BATCHES = 8
+_SORTED = 0.25  # The share of the targets' variance that lies between batches.
 _DEPENDENT = "the model's result on an example depends on the rest of its batch"
 
 
@@ -86,6 +90,8 @@ def find_batch_shares(
     Where it does, sorted data is mixed first, unless the batches are the user's own and matter
     by the user's choice. `keeps_batches` says that batch statistics were such a choice.
     """
+    if mode != "keep" and replica.norm_layers and not (keeps_batches or data.has_one_shape):
+        _require_mixed_targets(replica, data)
     shares, is_coupled, warning = _found(replica, data, mode, size, size_is_fixed)
     by_batch = mode == "batch" and bool(replica.norm_layers)
     stays = data.is_given and (is_coupled or (keeps_batches if by_batch else bool(warning)))
@@ -101,6 +107,22 @@ def find_batch_shares(
     if warning:
         warnings.warn(warning, BasinscopeWarning, stacklevel=2)
     return shares
+
+
+def _require_mixed_targets(replica: Replica, data: FrozenData) -> None:
+    """Rows move only between batches of one shape, so some sorted data cannot be mixed."""
+    batches = (data.shuffled()[0] if data.divisible else data).cut()
+    parts = replica.forward if replica.task.loss and replica.task.forward else inputs_and_target
+    targets: list[Any] = []
+    with replica.running(), suppress(BasinscopeError):  # A model's own loss may hide its targets.
+        targets = [parts(batch)[1] for batch in batches]
+    sizes = [nested.rows(each) or 0 if isinstance(each, Tensor) else 0 for each in targets]
+    if sizes and all(sizes) and order_shows(features(targets), [sizes], 1e-4, beyond=_SORTED):
+        raise BasinscopeError(
+            f"The {len(batches)} batches are sorted by their targets, which spoils the statistics "
+            "of batch norm, and their shapes keep us from mixing them. Shuffle the examples "
+            'before you batch them. If you train on such batches, pass batchnorm="batch".'
+        )
 
 
 def _found(replica: Replica, data: FrozenData, mode: str, size: int, size_is_fixed: bool) -> _Found:

@@ -17,7 +17,7 @@ from basinscope.objective.batchnorm import named_norm_layers, norm_layers
 from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.replica import MACHINERY, Replica, RunMode, is_from_torch_nn
 from basinscope.runtime.logs import UNSUPPORTED, attempt, gave_up
-from basinscope.runtime.switches import RandomState
+from basinscope.runtime.switches import RandomState, ignoring_warnings
 from basinscope.runtime.torch_internals import buffers_of, version_of
 from basinscope.weights.points import Point
 
@@ -54,6 +54,8 @@ class ModeFinder:
             replica = self._replica(skeleton.mode)
 
         def marked(split: FrozenData, can_cut: bool) -> FrozenData:
+            if can_cut and (unread := _unread_leaves(replica, split, count(skeleton.sample))):
+                split = split.marked(unread=unread)
             if can_cut and split.divisible and len(split.cut()) == 1:
                 # A subset of one batch whose examples interact would be another function.
                 with replica.running():
@@ -231,6 +233,22 @@ class ModeFinder:
                 "from weights and never computes again, so it would not follow them. Compute it in "
                 "forward, or detach it if it is meant as a constant."
             )
+
+
+def _unread_leaves(replica: Replica, data: FrozenData, examples: int) -> frozenset[int]:
+    """The columns that can be emptied at no change to the loss. Copies may differ in those."""
+    width, *others = {len(list(nested.leaves(block.content))) for block in data.blocks}
+    if others or not data.divisible or (width <= 2 and replica.task.forward is None):
+        return frozenset()
+    leaves = list(nested.leaves(batch := data.few(examples)))
+    columns = {place: leaf for place, leaf in enumerate(leaves) if nested.rows([leaf])}
+    expected, unread = observations.observe(replica, batch), set()
+    for place, column in columns.items():
+        emptied = nested.with_leaves(batch, [*leaves[:place], column[:0], *leaves[place + 1 :]])
+        with ignoring_warnings(), attempt("running without a column", Exception):
+            if not observations.first_difference(expected, observations.observe(replica, emptied)):
+                unread.add(place)
+    return frozenset(unread if len(unread) < len(columns) else ())
 
 
 def _suspects(replica: Replica, reads: set[int]) -> Iterator[tuple[str, str, bool]]:

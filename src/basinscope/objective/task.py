@@ -30,7 +30,7 @@ class Task:
             result = self.forward(module, batch) if self.forward else _with_labels(module, batch)
             return _loss_in(result), None
         if self.forward is None:
-            inputs, target = _inputs_and_target(batch)
+            inputs, target = inputs_and_target(batch)
             output = _call(module, inputs)
         else:
             result = self.forward(module, batch)
@@ -83,7 +83,7 @@ def _loss_in(result: Any) -> Tensor:
     return loss
 
 
-def _inputs_and_target(batch: Any) -> tuple[Any, Any]:
+def inputs_and_target(batch: Any) -> tuple[Any, Any]:
     if isinstance(batch, Mapping):
         key = next((key for key in _TARGET_KEYS if key in batch), None)
         if key is not None:
