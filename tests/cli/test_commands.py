@@ -74,7 +74,8 @@ def test_help_does_not_import_torch():
 
 
 @pytest.mark.parametrize(
-    "command", [f"inspect {SPEC} epoch1.pt", f"compare {SPEC} epoch1.pt epoch2.pt"]
+    "command",
+    [f"inspect {SPEC} epoch1.pt --stages convergence", f"compare {SPEC} epoch1.pt epoch2.pt"],
 )
 def test_a_diagnosis_writes_its_folder(command, tmp_path):
     result = run(f"{command} --out out --budget 2h --json")

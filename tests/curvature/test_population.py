@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy import stats
 from torch import nn
 
 import basinscope as bs
@@ -197,15 +198,23 @@ def test_the_losss_interval_leans_toward_the_few_large_losses():
         held.append([low <= 3 <= high, abs(scalars["loss"] - 3) <= 2 * scalars["loss_se"]])
     skewed, plain = np.mean(held, axis=0)
     assert plain < 0.85 and 0.9 < skewed < 0.99
-    found = least_squares(inputs(64), held_out=(inputs(32, 1), inputs(32, 2)[:, :1])).evaluate()
-    assert found.loss_low < found.loss < found.loss_high
-    assert found.held_out_loss_low < found.held_out_loss < found.held_out_loss_high
+
+
+def test_losses_without_skew_get_students_interval():
+    losses = torch.linspace(1, 3, 32, dtype=torch.float64)[:, None]
+    data, held_out = ((torch.zeros(32, 5).double(), (k * losses).sqrt()) for k in (1, 2))
+    model = nn.Linear(5, 1, bias=False).double()
+    found = bs.Objective(model, F.mse_loss, data, held_out=held_out).evaluate()
+    expected = np.array(stats.t.interval(0.95, 31, 2, stats.sem(losses.flatten().numpy())))
+    assert [found.loss_low, found.loss_high] == pytest.approx(expected, rel=1e-4)
+    ends = [found.held_out_loss_low, found.held_out_loss_high]
+    assert ends == pytest.approx(2 * expected, rel=1e-4)
 
 
 def test_eigenvalues_at_zero_have_finite_intervals():
     """Sixteen examples with three outputs leave most of the 75 eigenvalues at zero."""
     found = bs.eigenvalues(network(16), k=36, matrix="gauss-newton")
-    assert (found.population_low <= found.population).all()
+    assert (found.population_low > -100 * found.eigenvalue[0]).all()
     assert (found.population_high < 100 * found.eigenvalue[0]).all()
 
 

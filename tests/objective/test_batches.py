@@ -196,7 +196,7 @@ def test_random_draws_are_the_same_in_every_pass_and_differ_between_batches(sour
     """The loss is mean(t)·w², with one t in (0, 1) for each example."""
     draw, model = DRAWS[source], nn.Linear(1, 1, bias=False)
     nn.init.ones_(model.weight)
-    data = [(torch.ones(2, 1), torch.zeros(2))] * 100
+    data = [(torch.ones(5, 1), torch.zeros(5))] * 40
     if place == "forward":
         options = {"loss": None, "forward": lambda m, b: draw(len(b[0])) * m(b[0])[:, 0] ** 2}
     else:

@@ -141,7 +141,7 @@ class Fourier(nn.Module):
         self.head = nn.Linear(4, 3)
 
     def forward(self, x):
-        modes = self.modes if self.modes.is_complex() else torch.view_as_complex(self.modes)
+        modes = self.modes if self.modes.is_complex() else torch.complex(*self.modes.unbind(-1))
         return self.head(torch.fft.irfft(torch.fft.rfft(x) * modes, 4))
 
 

@@ -11,6 +11,8 @@ from basinscope.objective.landscape import landscape_of
 from basinscope.objective.model_copies import ModelCopies
 from tests.cases import CASES
 
+pytestmark = pytest.mark.usefixtures("small_pictures")
+
 
 def monitored(case):
     optimizer = torch.optim.SGD(case.model.parameters(), 0.1)
@@ -32,9 +34,9 @@ MOST_COPIES = {
     "Monitor": (1, monitored),
     "surface": (2, lambda case: bs.surface(case.objective(), points=3, directions="hessian")),
     "connect": (2, pair(bs.connect, steps=2, points=3)),
-    "inspect": (2, lambda case: bs.inspect(case.objective(), budget=1)),
-    "best_merge": (2, pair(bs.best_merge, budget=1)),
-    "compare": (3, pair(bs.compare, budget=1)),
+    "inspect": (3, lambda case: bs.inspect(case.objective(), budget=1e5)),
+    "best_merge": (2, pair(bs.best_merge, budget=1e5)),
+    "compare": (3, pair(bs.compare, budget=1e5)),
 }
 
 

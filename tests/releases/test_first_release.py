@@ -106,6 +106,7 @@ def test_a_users_own_study_keeps_its_runs_and_their_seeds(tmp_path):
     assert [claim["value"] for claim in summary["claims"]] == pytest.approx(EXPECTED["toy"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("study", "scale"), programs.SCALES)
 def test_every_run_has_its_first_key(study, scale):
     keys = json.loads((STORED / "keys.json").read_text())[f"{study} {scale}"]

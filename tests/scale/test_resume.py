@@ -223,10 +223,14 @@ def test_the_eigenvalue_map_resumes_from_its_last_cell(mlp, out, monkeypatch):
 @pytest.mark.parametrize("kind", ["inspect", "compare"])
 def test_a_diagnosis_resumes_with_its_plan(kind, out, points, small_pictures, monkeypatch):
     case = CASES["mlp"]()
-    weights = [case.moved(1)] if kind == "inspect" else [case.moved(1), case.moved(2)]
+    weights, options = [case.moved(1), case.moved(2)], {}
+    if kind == "inspect":  # test_resume_within.py resumes all its stages.
+        weights, options = weights[:1], {"stages": ["sharpness", "surface"]}
 
     def diagnose(**run):
-        return getattr(bs, kind)(case.objective(), *weights, budget=1e5, examples=24, **run)
+        return getattr(bs, kind)(
+            case.objective(), *weights, budget=1e5, examples=24, **options, **run
+        )
 
     expected = diagnose()
     total, points.count = points.count, 0

@@ -99,7 +99,7 @@ def check(case, k, batch_size=3):
 
 @pytest.mark.parametrize("k", [1, 3])
 def test_costly_searches_reach_the_dense_eigenvalues(case, k):
-    check(case, k, batch_size=3 if k == 1 else 8)
+    check(case, k, batch_size=6 if k == 1 else 12)
 
 
 def test_an_eigenvalue_that_one_example_carries_is_found():
