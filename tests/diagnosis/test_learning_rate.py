@@ -225,7 +225,6 @@ def test_a_checkpoint_gives_its_weights_and_on_request_its_optimizer_state(tmp_p
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64])
 def test_the_state_follows_weights_that_the_copy_stores_otherwise(dtype):
-    torch.manual_seed(0)
     model, (_, data, _) = nn.Linear(3, 1, dtype=dtype), problem(128, dtype=torch.float32)
 
     def forward(model, batch):

@@ -65,7 +65,6 @@ def test_a_healthy_run_has_no_alarm(build):
 
 
 def test_signals_are_the_norms_of_the_gradient_and_of_the_update():
-    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 2))
     optimizer = SGD(model.parameters(), lr=0.1)
     reader = SignalReader(model, optimizer)
@@ -96,7 +95,6 @@ def test_a_rate_that_grows_too_high_is_warned_of_before_the_loss_rises():
 
 
 def test_weights_that_start_at_zero_are_no_alarm():
-    torch.manual_seed(0)
     model, data = nn.Linear(4, 3, bias=False), (torch.randn(32, 4), torch.randint(3, (32,)))
     nn.init.zeros_(model.weight)
     optimizer = SGD(model.parameters(), lr=1e-3, momentum=0.9)

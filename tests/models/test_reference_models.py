@@ -20,7 +20,6 @@ def at_full_size(build):
 @pytest.mark.parametrize("batchnorm", [True, False])
 @pytest.mark.parametrize("side", [8, 16, 28, 32])
 def test_every_weight_reaches_the_logits(build, batchnorm, side):
-    torch.manual_seed(0)
     model = build(width=0.125, batchnorm=batchnorm, classes=7, channels=1)
     logits = model(torch.randn(4, 1, side, side))
     assert logits.shape == (4, 7)
@@ -52,12 +51,10 @@ def test_depth_counts_the_weighted_layers_of_the_main_path(depth):
 
 
 def test_a_deep_resnet_without_batch_norm_starts_with_moderate_logits():
-    torch.manual_seed(0)
     assert models.resnet(110, batchnorm=False)(torch.randn(4, 3, 8, 8)).abs().max() < 30
 
 
 def test_the_lstm_sees_only_the_past():
-    torch.manual_seed(0)
     model = models.lstm(11, width=0.05)
     before, after = model(torch.tensor([[1, 2, 3, 4], [1, 2, 9, 4]]))
     assert before.shape == (11, 4)

@@ -98,7 +98,6 @@ def test_a_step_inside_autocast_sees_fresh_weights():
 
 
 def test_accumulation_inside_the_closure_equals_one_batch():
-    torch.manual_seed(0)
     model, x = nn.Linear(3, 1).double(), torch.randn(8, 3).double()
     twin = copy.deepcopy(model)
     for net, pieces in ((model, 1), (twin, 4)):

@@ -106,7 +106,6 @@ def test_a_wrong_guide_costs_no_accuracy(guide):
 
 
 def test_a_surface_on_many_examples_is_guided_and_still_measured_on_all(monkeypatch):
-    torch.manual_seed(0)
     inputs, sizes, sample = torch.randn(2048, 2), [], sampling.sample
     model = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1))
     objective = bs.Objective(

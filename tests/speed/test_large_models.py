@@ -13,7 +13,6 @@ pytestmark = pytest.mark.usefixtures("small_pictures")
 
 
 def test_weighing_the_examples_needs_no_pass_of_its_own():
-    torch.manual_seed(0)
     inputs, labels, seen = torch.randn(400, 3), torch.arange(400) % 4 - 1, []
     labels[:20] = 0  # The first batch shows neither the class weights nor the ignored label.
     loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 5.0]), ignore_index=-1)

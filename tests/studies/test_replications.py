@@ -42,7 +42,6 @@ def test_outliers_end_at_the_widest_ratio_and_not_the_widest_difference():
 
 
 def test_images_are_shifted_by_up_to_two_pixels_each_way():
-    torch.manual_seed(0)
     images = torch.zeros(500, 1, 9, 9)
     images[..., 4, 4] = 1
     places = {tuple(each) for each in shifted(images).nonzero()[:, 2:].tolist()}
