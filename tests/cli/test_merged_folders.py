@@ -50,6 +50,41 @@ def test_stop_tokens_templates_and_added_tokens_of_the_fine_tunes_add_up():
     assert json.loads(Path("merged/preprocessor_config.json").read_text()) == {"size": 7}
 
 
+@pytest.mark.parametrize("spec", ["base", "a"])
+def test_the_configuration_is_that_of_the_fine_tunes(spec):
+    pretrained()
+    fine_tune("base", max_position_embeddings=64)
+    fine_tune("a", max_position_embeddings=256, attention_dropout=0.25, initializer_range=0.3)
+    fine_tune("c", max_position_embeddings=512, attention_dropout=0.25)
+    summary_of(f"merge hf:{spec} --text book.txt a c {PLAIN}")
+    config = transformers.AutoConfig.from_pretrained("merged")
+    assert (config.max_position_embeddings, config.attention_dropout) == (512, 0.25)
+
+
+def test_a_token_that_all_fine_tunes_renamed_is_theirs_and_two_names_conflict():
+    def rename(folder, token):
+        fine_tune(folder)
+        file = Path(folder, "tokenizer.json")
+        file.write_text(file.read_text().replace(f'"{WORDS[-1]}"', f'"{token}"'))
+
+    pretrained()
+    rename("a", "<tool>")
+    rename("c", "<tool>")
+    Path("book.txt").write_text("a b <tool> c")
+    summary = summary_of(f"merge hf:base --text book.txt a c {PLAIN}")
+    tokens = transformers.AutoTokenizer.from_pretrained("merged")("a b <tool> c").input_ids
+    assert tokens[2] == len(WORDS) - 1
+    tokens = torch.tensor([tokens])
+    expected = loaded("a")(tokens, labels=tokens).loss.item()
+    assert summary["networks"][0]["loss"] == pytest.approx(expected, 1e-5)
+    Path("book.txt").write_text(" ".join(WORDS[n] for n in torch.randint(5, 12, (200,))))
+    summary_of(f"merge {HUB} a c --best --base base --budget 0.1 --out best")
+    rename("c", "<call>")
+    for spec in ("base", "a"):
+        result = run(f"merge hf:{spec} --text book.txt a c --out mean.pt")
+        assert result.exit_code == 2 and "another tokenizer" in result.stderr
+
+
 def test_templates_that_conflict_are_refused_and_nothing_is_written():
     pretrained()
     fine_tune("a", templates="one")

@@ -205,6 +205,50 @@ def test_settings_count_if_they_change_the_outputs(settings, cause, home, tmp_pa
                 loss(objective, read())
 
 
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}}
+WINDOW = {"use_sliding_window": True, "sliding_window": 40, "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "shared", "changed", "cause"),
+    [
+        ("Llama", {}, DYNAMIC, "rope_parameters"),
+        ("Llama", DYNAMIC, {"max_position_embeddings": 90}, "max_position_embeddings=90"),
+        ("Mistral", {"sliding_window": None}, {"sliding_window": 40}, "sliding_window=40"),
+        ("Qwen2", WINDOW, {"max_window_layers": 0}, "layer_types"),
+        ("Qwen2", {}, {"max_window_layers": 70}, None),
+    ],
+)
+def test_settings_that_act_only_on_long_inputs_count(kind, shared, changed, cause):
+    shared = {"max_position_embeddings": 48, "num_key_value_heads": 1} | shared
+    model, theirs = (
+        build(f"{kind}ForCausalLM", **copy.deepcopy(each)) for each in (shared, shared | changed)
+    )
+    tokens = torch.randint(4, len(WORDS), (1, 80))
+    objective = bs.Objective(model, None, [{"input_ids": tokens, "labels": tokens}])
+    assert theirs(tokens).logits.equal(model(tokens).logits) == (cause is None)
+    if cause is None:
+        assert loss(objective, theirs) == own_loss(theirs, tokens)
+    else:
+        with pytest.raises(bs.BasinscopeError, match=cause):
+            loss(objective, theirs)
+
+
+@pytest.mark.parametrize("running", ["default", "spare"])
+def test_a_model_with_an_idle_adapter_takes_others_and_keeps_it(running, home, tmp_path):
+    model = tuned("llama", lora())
+    model.add_adapter("spare", lora(r=3, target_modules=["k_proj"], init_lora_weights=False))
+    model.set_adapter(running)
+    objective = bs.Objective(model.eval(), None, [{"input_ids": TOKENS, "labels": TOKENS}])
+    for theirs in (tuned("llama", lora(r=4), seed=3), tuned("llama", lora(), seed=4)):
+        theirs.save_pretrained(tmp_path)
+        assert loss(objective, tmp_path) == own_loss(theirs) == loss(objective, theirs)
+    own, idle = model.state_dict(), ".spare." if running == "default" else ".default."
+    point = folded(landscape_of(objective).point(theirs), model)
+    assert all(point[name].equal(own[name]) for name in own if idle in name)
+    assert loss(objective, point) == own_loss(theirs)
+
+
 def test_an_untied_or_a_whole_model_fits_a_tied_or_an_adapted_one(home, tmp_path):
     model = build("LlamaForCausalLM", seed=1)
     assert loss(home["tied"], save(model, tmp_path)) == own_loss(model)
@@ -220,7 +264,7 @@ def test_tokens_are_matched_by_name(home, tmp_path):
     own_code = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(own_code))
     assert loss(home["llama"], tmp_path) == expected
-    with pytest.raises(bs.BasinscopeError, match="has the token 'z'"):
+    with pytest.raises(bs.BasinscopeError, match="has the token 'z' in place of the token"):
         loss(home["llama"], save(model, tmp_path, [*WORDS[:-1], "z"]))
 
 

@@ -6,15 +6,18 @@ and a conflict that has no sensible outcome is refused before the merge begins.
 
 import json
 import shutil
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 from basinscope.errors import BasinscopeError, brief
 from basinscope.runtime.logs import attempt
+from basinscope.weights.pretrained.loading import is_whole_model, load_config
 from basinscope.weights.pretrained.numbering import token_count, tokenizer_place, vocabulary_at
+from basinscope.weights.pretrained.settings import CONTEXT, portable_differences
 
 _TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.spm", "*tokens*.json")
 _PROCESSOR = ("*processor_config.json", "chat_template.json")
@@ -121,6 +124,7 @@ class Companions:
             raise BasinscopeError(f"A chat template is called {name!r}. Give it a plain name.")
         self._processor = self._agreed("file", _processor_settings)
         self._labels = self._find_labels()
+        self._settings = self._find_settings()
 
     def write(self, folder: Path) -> None:
         """Complete a folder that `save_pretrained` has written."""
@@ -204,6 +208,21 @@ class Companions:
             return {}
         return found | {"label2id": {name: int(n) for n, name in found["id2label"].items()}}
 
+    def _find_settings(self) -> dict[str, Any]:
+        """Those on which the fine-tunes agree against the model, and their longest context."""
+        own = self._model.config
+        places = (str(file.parent) for each in self._tuned for file in each.files(_CONFIG).values())
+        configs = [load_config(place, self._model) for place in places if is_whole_model(place)]
+        changes = [portable_differences(each, own) for each in configs if type(each) is type(own)]
+        found = {}
+        for key, (theirs, ours) in ChainMap(*changes).items():
+            values = [each[key][0] if key in each else ours for each in changes]
+            if key.endswith(CONTEXT):
+                found[key] = max(filter(None, values))
+            elif all(value == theirs for value in values):
+                found[key] = theirs
+        return found
+
     def _config(self, settings: dict[str, Any]) -> dict[str, Any]:
         """A classifier may read the numbers of its special tokens, so it keeps those that ran."""
         theirs = [self._renumbered(each, _CONFIG) for each in self._tuned or [self._own]]
@@ -214,6 +233,9 @@ class Companions:
                 changes[key] = given[0]
         if self._model.can_generate():
             changes |= _stop_tokens(each.get("eos_token_id") for each in theirs)
+        for key, value in self._settings.items():
+            *parts, name = key.split(".")
+            reduce(lambda outer, part: outer.setdefault(part, {}), parts, settings)[name] = value
         return settings | changes | self._labels
 
     def _generation(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The model and the tokenizer of an objective, from the Hugging Face hub or a folder."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -12,7 +12,7 @@ from basinscope.weights.pretrained.parts import network_in
 from basinscope.weights.pretrained.widening import make_room
 
 
-def load_model(name: str, task: str, checkpoints: Iterable[str] = ()) -> Any:
+def load_model(name: str, task: str, checkpoints: Sequence[str] = ()) -> Any:
     """The model in float32, with room for `checkpoints`. Of an adapted one, the base is frozen."""
     model = (
         _load_adapted(name, task) if loading.is_adapter(name) else loading.load_whole(name, task)

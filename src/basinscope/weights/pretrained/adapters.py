@@ -13,6 +13,7 @@ from basinscope.runtime.switches import seeded
 from basinscope.weights.pretrained import probes
 from basinscope.weights.pretrained.parts import (
     active_adapters,
+    all_adapters,
     network_in,
     pretrained_in,
     tied_names,
@@ -67,7 +68,8 @@ def with_empty_adapter(plain: nn.Module, like: nn.Module, label: str) -> dict[st
     """The weights of `plain`, for the network of `like`, whose adapter then changes nothing."""
     from peft import get_peft_model
 
-    (name, config), *others = active_adapters(like).items()
+    active = active_adapters(like)
+    (name, config), *others = (active | all_adapters(like)).items()
     if config.is_prompt_learning:
         raise NotFoldableError(
             f"{label} lacks the model's prompt adapter ({config.peft_type.value}), which cannot be "
@@ -94,7 +96,12 @@ def with_empty_adapter(plain: nn.Module, like: nn.Module, label: str) -> dict[st
         before = plain.get_submodule(path).eval()
         _require_same(probes.layer_output(before, before), layer, before, path, label)
     # A layer that the adapter replaces is never run, and may be tied to one that is.
-    return {k: v for k, v in adapted.state_dict().items() if ".original_module." not in k}
+    state = {k: v for k, v in adapted.state_dict().items() if ".original_module." not in k}
+    idle = all_adapters(like).keys() - active.keys()
+    for path, layer in _adapter_layers(network_in(like)[1]):
+        kept = layer.state_dict().items()
+        state |= {f"{path}.{k}": v for k, v in kept if idle.intersection(k.split("."))}
+    return state
 
 
 def _from_the_start(config: Any) -> Any:

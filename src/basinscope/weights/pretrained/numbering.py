@@ -2,6 +2,7 @@
 
 import filecmp
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,21 +63,31 @@ def token_numbering(place: str, count: int, model: Any, label: str) -> Numbering
         return Numbering("vocab_size", torch.tensor(numbers, dtype=torch.long), count)
     theirs, ours = vocabulary_at(place, count), vocabulary_at(tokenizer_place(model), len(numbers))
     lacked, unknown = (
-        sorted((t for t in one.keys() - other.keys() if not _SPARE_TOKEN.fullmatch(t)), key=str)
-        for one, other in ((ours, theirs), (theirs, ours))
+        named(one.keys() - two, model) for one, two in ((ours, theirs), (theirs, ours))
     )
     if lacked and unknown:
         raise BasinscopeError(
-            f"{label} has another tokenizer than the model: it has the token {unknown[0]!r} and "
-            f"{len(unknown) - 1:,} more that the model lacks, and lacks {lacked[0]!r} and "
-            f"{len(lacked) - 1:,} more. Its rows cannot be matched to the model's. "
-            "Give it an objective of its own."
+            f"{label} has another tokenizer than the model: it has {_some(unknown)} in place of "
+            f"{_some(lacked)}, so its rows cannot be matched to the model's. Give it an objective "
+            "of its own, or if the fine-tunes only renamed a reserved token, name them all in "
+            "hub_objective(..., checkpoints=[...])."
         )
     matched = {ours[token]: theirs[token] for token in ours.keys() & theirs.keys()}
     taken = set(matched.values())
     # A row that only one of them has named, such as a spare one, goes by its position.
     numbers = [matched.get(own, ABSENT if n in taken else n) for own, n in enumerate(numbers)]
     return Numbering("vocab_size", torch.tensor(numbers), count)
+
+
+def named(tokens: Iterable[str], model: Any) -> list[str]:
+    """Those that do not merely keep a row free."""
+    renamed = getattr(model, "renamed_tokens", ())
+    return sorted(each for each in tokens if not (each in renamed or _SPARE_TOKEN.fullmatch(each)))
+
+
+def _some(tokens: list[str]) -> str:
+    more = f" and {len(tokens) - 1:,} more" if len(tokens) > 1 else ""
+    return f"the token {tokens[0]!r}{more}"
 
 
 def vocabulary_at(place: str, rows: int) -> dict[str, int]:

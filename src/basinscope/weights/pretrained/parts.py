@@ -32,6 +32,11 @@ def has_adapter(model: nn.Module) -> bool:
     return adapter_owner(model)[1] is not None
 
 
+def all_adapters(model: nn.Module) -> dict[str, Any]:
+    """The configuration of each adapter, running or idle, by its name."""
+    return getattr(adapter_owner(model)[1], "peft_config", {})
+
+
 def active_adapters(model: nn.Module) -> dict[str, Any]:
     """The configuration of each adapter that runs, by its name."""
     _, owner = adapter_owner(model)

@@ -1,6 +1,5 @@
 """One model's function as weights of another: adapters folded, rows renumbered, outputs checked."""
 
-import inspect
 import warnings
 from typing import Any
 
@@ -25,10 +24,10 @@ from basinscope.weights.pretrained.settings import (
     described,
     have_same_adapters,
     model_differences,
+    untested,
 )
 
 _TOLERANCE, _ROUNDED = 1e-4, 0.02  # Of the largest output.
-_WINDOWS = ("sliding_window", "attention_window", "window_size", "attention_chunk_size")
 _NOTICEABLE = 1e-3  # A change in the loss of a language model.
 
 
@@ -135,15 +134,8 @@ def _require_same_outputs(
         text = tokens.shared[probes.probe_tokens(ours, tokens.shared)]
         expected = probes.text_output(theirs, tokens.theirs[text])
         found = probes.text_output(ours, text)
-    # A short text shows no window of attention, and other models cannot be run without data.
-    declared = {key for each in (theirs, ours) for key in _declared(each.config)} - {TIED}
-    unseen = {
-        key: values
-        for key, values in differences.items()
-        if key.partition(".")[0] in declared
-        and (found is None or key.rpartition(".")[2] in _WINDOWS)
-    }
-    if expected is not None and found is not None and not unseen:
+    unseen = untested(differences, theirs.config, ours.config, has_run=found is not None)
+    if expected is not None and found is not None:
         if ours.get_output_embeddings() is not None and expected.shape[-1] == tokens.count:
             _warn_of_other_tokens(expected, found, tokens, label)
             expected, found = expected[..., tokens.theirs[tokens.shared]], found[..., tokens.shared]
@@ -153,14 +145,9 @@ def _require_same_outputs(
             unseen = differences
     if unseen:
         raise BasinscopeError(
-            f"{label} has {described(unseen)}, so its weights would compute something else in the "
+            f"{label} has {described(unseen)}, so its weights may compute something else in the "
             "model than they do on their own. Build the objective on a model with its settings."
         )
-
-
-def _declared(config: Any) -> set[str]:
-    """The settings that its class knows, without what other programs have noted in the file."""
-    return {*inspect.signature(type(config).__init__).parameters, "model_type", "rope_parameters"}
 
 
 def _warn_of_other_tokens(theirs: Tensor, ours: Tensor, tokens: Numbering, label: str) -> None:

@@ -1,7 +1,8 @@
 """Making room in a model for checkpoints that untied its head or added tokens."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from basinscope.weights.pretrained.numbering import (
     axes_of,
     configured_tokens,
     have_same_files,
+    named,
     token_count,
     token_numbering,
     tokenizer_place,
@@ -32,9 +34,12 @@ from basinscope.weights.pretrained.parts import (
 from basinscope.weights.pretrained.reading import loaded_for
 from basinscope.weights.pretrained.settings import TIED
 
+_MARKER = re.compile(r"[<\[].+[>\]]")  # As special tokens are written.
 
-def make_room(model: Any, names: Iterable[str]) -> None:
+
+def make_room(model: Any, names: Sequence[str]) -> None:
     """Change `model` so that it can hold the checkpoints in these folders or on the hub."""
+    _note_renamed_tokens(pretrained_in(model)[1], names)
     for name in names:
         if _has_more_tokens(name, model):
             _grow(model, name)
@@ -58,14 +63,28 @@ def widened(model: nn.Module, checkpoints: Sequence[Any]) -> nn.Module | None:
     return other
 
 
+def _note_renamed_tokens(model: Any, names: Sequence[str]) -> None:
+    """A token whose row every fine-tune has given to a special one was spare, whatever its name."""
+    place, rows = tokenizer_place(model), token_count(model)
+    if all(have_same_files(name, place) for name in names):
+        return
+    theirs = list(filter(None, (vocabulary_at(name, rows) for name in names)))
+    if theirs and all(each == theirs[0] for each in theirs):
+        special = {number for token, number in theirs[0].items() if _MARKER.fullmatch(token)}
+        ours = vocabulary_at(place, rows)
+        model.renamed_tokens = {t for t in ours.keys() - theirs[0] if ours[t] in special}
+
+
 def _name_spare_rows(model: Any, name: str) -> None:
-    """Take over a tokenizer that adds tokens in rows which the model has and does not use."""
+    """Take over a tokenizer that puts tokens in rows which the model has and does not use."""
     if pretrained_in(model)[1] is not model or not (rows := token_count(model)):
         return
     if have_same_files(name, tokenizer_place(model)):
         return
     ours, theirs = vocabulary_at(tokenizer_place(model), rows), vocabulary_at(name, 2 * rows)
-    if ours and ours.items() < theirs.items() and max(theirs.values()) < rows:
+    kept = {token: ours[token] for token in named(ours, model)}
+    adds = theirs.keys() - ours
+    if ours and adds and kept.items() < theirs.items() and max(theirs.values()) < rows:
         model.tokenizer_name_or_path = loading.place_of(name)
 
 
