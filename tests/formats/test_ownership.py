@@ -118,3 +118,9 @@ def test_every_entry_of_a_state_dict_reads_back(name):
     loaded = bs.load_weights(name)
     assert loaded["layer._extra_state"].pop("name") == state["layer._extra_state"].pop("name")
     torch.testing.assert_close(loaded, state)
+
+
+def test_a_table_that_was_edited_is_no_longer_ours(surface):
+    bs.export(surface, table := Path("surface.csv"))
+    table.write_bytes(table.read_bytes().replace(b"1", b"2"))
+    is_refused(lambda: bs.export(surface, table), "overwrite=True")

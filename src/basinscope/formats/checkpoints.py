@@ -8,7 +8,8 @@ import torch
 
 from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import replacing
-from basinscope.formats.marks import mark
+from basinscope.formats.marks import BLANK_SEAL, mark, seal
+from basinscope.runtime.torch_internals import with_versions
 from basinscope.weights.files import SUFFIXES
 from basinscope.weights.safetensors_files import save_safetensors
 
@@ -20,12 +21,14 @@ def require_checkpoint_name(path: Path) -> None:
 
 def save_weights(state: Mapping[str, Any], path: Path, maker: str = "weights") -> None:
     """Write every entry of `state`, in the format that the suffix names, marked as `maker`'s."""
+    text = f"{mark(maker)} {BLANK_SEAL}"
     with replacing(path) as temporary:
         if path.suffix == ".safetensors":
-            save_safetensors(state, temporary, {"basinscope": mark(maker)})
+            save_safetensors(state, temporary, {"basinscope": text})
         else:
-            torch.save(dict(state), temporary)
-            _add_zip_comment(temporary, mark(maker).encode())
+            torch.save(with_versions(state, state), temporary)
+            _add_zip_comment(temporary, text.encode())
+        seal(temporary)
 
 
 def _add_zip_comment(archive: Path, comment: bytes) -> None:

@@ -5,8 +5,11 @@ A program that later saves something else under the same name leaves no such mar
 """
 
 import json
+import mmap
+import os
 import re
 import warnings
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +28,9 @@ MANIFEST = ".basinscope.json"
 _MARK = re.compile(rb"Made by basinscope: ([a-z0-9 ]+)\.")
 _REPORT_HEADER = b'<p class="brand">basinscope</p>'
 _END_BYTES = 2**18
+_SEAL, _DIGITS = b"Checksum by basinscope: ", 8
+# Room for `seal`, in a file whose mark an editor may carry over to other contents.
+BLANK_SEAL = _SEAL.decode() + "0" * _DIGITS
 
 
 def mark(maker: str) -> str:
@@ -45,9 +51,45 @@ def maker_of(path: Path) -> str | None:
         if _REPORT_HEADER in head:
             return REPORT
         file.seek(max(len(head), path.stat().st_size - _END_BYTES))
-        if found := _MARK.search(head + file.read()):
+        ends = head + file.read()
+        if (found := _MARK.search(ends)) and (_SEAL not in ends or _is_intact(path)):
             return found[1].decode()
     return None
+
+
+def seal(path: Path) -> None:
+    """Fill in the `BLANK_SEAL` of a finished file. After any change, it is someone else's."""
+    with path.open("rb+") as file, mmap.mmap(file.fileno(), 0) as content:
+        place, checksum = _checksum(content)
+        content[place] = checksum
+
+
+def _is_intact(path: Path) -> bool:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        place, checksum = _checksum(content)
+        return content[place] == checksum
+
+
+def _checksum(content: mmap.mmap) -> tuple[slice, bytes]:
+    """The place of the seal's digits, and the checksum of all else."""
+    start = content.find(_SEAL) + len(_SEAL)
+    with memoryview(content) as view:
+        checksum = zlib.crc32(view[start + _DIGITS :], zlib.crc32(view[:start]))
+    return slice(start, start + _DIGITS), b"%08x" % checksum
+
+
+def seal_by_time(path: Path) -> None:
+    """For a file with no room for a mark: its checksum becomes the microseconds of its time."""
+    time = int(path.stat().st_mtime) * 10**9 + _microseconds(path) * 1000
+    os.utime(path, ns=(time, time))
+
+
+def is_sealed_by_time(path: Path) -> bool:
+    return path.stat().st_mtime_ns // 1000 % 10**6 == _microseconds(path)
+
+
+def _microseconds(path: Path) -> int:
+    return zlib.crc32(path.read_bytes()) % 10**6
 
 
 def is_merge(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Exporting a result: as a table, a picture, or a surface for another program."""
 
 import csv
+import filecmp
 import os
 from functools import partial
 from itertools import repeat
@@ -13,7 +14,7 @@ import xarray as xr
 from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import PathLike, replacing
 from basinscope.formats.loss_landscape import write_surface
-from basinscope.formats.marks import EXPORT, mark
+from basinscope.formats.marks import EXPORT, is_sealed_by_time, mark, seal_by_time
 from basinscope.formats.ownership import require_no_input, require_replaceable
 from basinscope.formats.paraview import write_polydata
 from basinscope.formats.results import Result, load, require_result
@@ -48,8 +49,8 @@ def export(
     log
         For `.vtp` only: whether each height z then becomes ln(z + 0.1).
     overwrite
-        Whether to replace a file other than an earlier export. A `.csv` counts as one if it has
-        the same columns.
+        Whether to replace a file other than an earlier export. A `.csv` that was edited since
+        counts as another file.
 
     Examples
     --------
@@ -73,6 +74,7 @@ def export(
     with replacing(path) as draft:
         if suffix == ".csv":
             write_csv(dict(datasets_in(result)), draft)
+            seal_by_time(draft)
         elif suffix == ".h5":
             write_surface(_only_slice(result), draft)
         elif suffix == ".vtp":
@@ -81,15 +83,12 @@ def export(
             metadata = {"Software" if suffix == ".png" else "Creator": mark(EXPORT)}
             with plain_text():
                 plot(result).savefig(draft, format=suffix[1:], dpi=200, metadata=metadata)
-        own = partial(_same_header, draft) if suffix == ".csv" else EXPORT
+        own = partial(_is_own_table, draft) if suffix == ".csv" else EXPORT
         require_replaceable(path, own, overwrite=overwrite)
 
 
-def _same_header(table: Path, other: Path) -> bool:
-    """A table has no place for a mark, so its columns must tell an earlier export."""
-    with table.open("rb") as new, other.open("rb") as earlier:
-        header = new.readline()
-        return earlier.read(len(header)) == header
+def _is_own_table(draft: Path, earlier: Path) -> bool:
+    return is_sealed_by_time(earlier) or filecmp.cmp(draft, earlier, shallow=False)
 
 
 def _only_slice(result: Result) -> xr.Dataset:

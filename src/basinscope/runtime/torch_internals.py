@@ -7,7 +7,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from itertools import product
 from operator import attrgetter, methodcaller
@@ -59,6 +59,19 @@ is_zero_tensor = methodcaller("_is_zerotensor")
 def plain_name(name: str) -> str:
     """The name that a weight has when no module around it is compiled."""
     return name.replace(f"{COMPILED_CHILD}.", "")
+
+
+# The attribute of a state dict that has each layer's version. Quantised layers need it to load.
+VERSIONS = "_metadata"
+
+
+def with_versions(state: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain copy of `state`, with the versions of the state dict `like` if that has any."""
+    if not hasattr(like, VERSIONS):
+        return dict(state)
+    versioned = OrderedDict(state)
+    setattr(versioned, VERSIONS, getattr(like, VERSIONS))
+    return versioned
 
 
 def compiler_is_loaded() -> bool:
