@@ -93,9 +93,9 @@ def test_it_warns_only_if_the_merge_is_worse_than_a_parent_beyond_noise():
 
 
 def test_one_checkpoint_is_refused(trained):
-    objective, a, b, _ = trained("plain")
+    objective, a, *_ = trained("plain")
     with pytest.raises(bs.BasinscopeError, match="two or more checkpoints and got 1"):
-        bs.merge(objective, [a, b])
+        bs.merge(objective, [a])
 
 
 @pytest.mark.parametrize(

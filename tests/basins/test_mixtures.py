@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 
 import basinscope as bs
 from basinscope.basins.merging import search
+from basinscope.formats.checkpoints import save_weights
 
 _RANDOM = torch.Generator().manual_seed(0)
 X = 3 * torch.randn(96, 6, generator=_RANDOM) + 1
@@ -205,3 +206,31 @@ def test_statistics_that_were_not_saved_or_are_asked_for_are_estimated():
     a, b = tuned(model, (1, 4))
     asked = bs.line(objective_of(model, batchnorm="recompute"), a, b, points=2).loss[0]
     assert asked == pytest.approx(cross_entropy(re_estimated(a, ())(X), Y).item(), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*(worse than|no batch-norm statistics)")
+def test_a_parent_without_statistics_is_measured_with_estimated_ones():
+    model = normalised()
+    bare = [{name: each[name] for name, _ in model.named_parameters()} for each in tuned(model, ())]
+    whole = [re_estimated(model.state_dict() | each, ()) for each in bare]
+    merged = bs.merge(objective_of(model), *bare, align=False, repair=False)
+    expected = [cross_entropy(each(X), Y).item() for each in whole]
+    assert merged.result.loss.values[:2] == pytest.approx(expected, 1e-4)
+    torch.testing.assert_close(merged["1.running_var"], sum(m[1].running_var for m in whole) / 2)
+    best = bs.best_merge(objective_of(model), *bare, budget=1e-3)
+    assert not best["1.running_var"].equal(model[1].running_var)
+    torch.testing.assert_close(bs.apply_recipe(best.result, model, *bare), dict(best))
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.ao|quantiz|worse than|TypedStorage)")
+def test_the_merge_of_a_partly_quantised_model_loads_into_it(tmp_path):
+    model = packed()
+    other = copy.deepcopy(model)
+    other[1].bias.data += 1
+    expected = model[1].bias.detach() + 0.5
+    merged = bs.merge(objective_of(model), model, other, align=False, repair=False)
+    torch.save(merged, tmp_path / "own.pt")
+    save_weights(merged, tmp_path / "ours.pt")
+    for state in (merged, *map(torch.load, tmp_path.iterdir())):
+        other.load_state_dict(state)
+        torch.testing.assert_close(other[1].bias.data, expected)

@@ -281,3 +281,19 @@ def test_a_diagnosis_never_lies_beside_the_report_of_another():
     names = {"inspect.nc", "summary.json", "report.html", "surface-2.nc", "trace.nc"}
     assert_never_mixed(states, {*names, "density.nc"})
     assert states[-1].keys() == {*names, "surface.nc"} and states[-1]["surface.nc"] == b"mine"
+
+
+@pytest.mark.parametrize("out", [Path("mean.safetensors"), Path("mean.pt")])
+def test_a_merge_whose_tensors_were_changed_is_no_longer_ours(out):
+    succeeds(command := f"{MERGE} a.pt b.pt --out {out}")
+    succeeds(command)
+    bias = bs.load_weights(out)["bias"].clone()
+    out.write_bytes(out.read_bytes().replace(bias.numpy().tobytes(), (-bias).numpy().tobytes()))
+    is_refused(command, "--overwrite")
+
+
+@pytest.mark.filterwarnings("ignore:Left out run/mean.pt")
+def test_compare_takes_a_folder_less_the_merges_in_it():
+    succeeds(f"{MERGE} run --out run/mean.pt")
+    printed = succeeds("compare linear.py:plain run --budget 1 --no-curve --json").stdout
+    assert json.loads(printed)["checkpoints"] == ["checkpoint-1", "checkpoint-2"]

@@ -100,6 +100,7 @@ def compare(
     time = options.TimeBudget(budget)
     from basinscope.cli.report_folders import ReportFolder
 
+    checkpoints = specs.listed(checkpoints)
     folder = ReportFolder(
         out, "compare", overwrite=overwrite, inputs=inputs_of(source, *checkpoints)
     )

@@ -1,6 +1,7 @@
 """The `merge` command: the average of some checkpoints, their best merge, or a stored recipe."""
 
 import hashlib
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -24,10 +25,7 @@ if TYPE_CHECKING:
 @takes_source
 def merge(
     source: Source,
-    checkpoints: Annotated[
-        list[str],
-        typer.Argument(metavar="CHECKPOINT...", help="Files, folders or hf:MODEL; or one folder."),
-    ],
+    checkpoints: options.Checkpoints,
     out: Annotated[
         Path, typer.Option(help="A .pt or .safetensors file, or a folder for from_pretrained.")
     ],
@@ -72,7 +70,7 @@ def merge(
         raise BasinscopeError("--base, --budget, --metric and --maximize go with --best. Add it.")
     if (best or recipe) and not (method == "auto" and align and repair):
         raise BasinscopeError("--method, --no-align and --no-repair are for a plain merge only.")
-    names = _listed(checkpoints)
+    names = specs.listed(checkpoints)
     specs.require_files([*names, base])
     settings = [best, time.seconds, metric, maximize, method, align, repair]
     maker = _maker(source, [*names, base, recipe], settings)
@@ -84,8 +82,10 @@ def merge(
     else:
         output = MergeFile(out, maker, inputs, overwrite, searches=best, replayed=recipe)
     output.check()
+    # SPEC's own model needs no room, and is no fine-tune.
+    others = names if _is_spec(base, source) else [*names, base]
     with opened_files() as opened:
-        objective, model = _load(source, [*names, base], several=best, data=recipe is None)
+        objective, model = _load(source, others, several=best, data=recipe is None)
     if origin := getattr(getattr(model, "config", None), "name_or_path", None):
         opened += inputs_of(source, f"{specs.HUB}{origin}")
     output.inputs += opened
@@ -120,12 +120,11 @@ def merge(
     return _best_summary(merged.result, files, as_json)
 
 
-def _listed(checkpoints: list[str]) -> list[str]:
-    from basinscope.basins.merging.reading import listed
+def _is_spec(name: str | None, source: Source) -> bool:
+    from basinscope.weights.pretrained.loading import place_of
 
-    if len(checkpoints) > 1 or checkpoints[0].startswith(specs.HUB):
-        return checkpoints
-    return [str(path) for path in listed(checkpoints)]
+    theirs, own = (place_of((each or "").removeprefix(specs.HUB)) for each in (name, source.spec))
+    return theirs == own
 
 
 def _is_folder(out: Path) -> bool:
@@ -146,7 +145,7 @@ def _maker(source: Source, files: list[Any], settings: list[Any]) -> str:
 
 
 def _load(
-    source: Source, names: list[str | None], *, several: bool, data: bool
+    source: Source, names: Sequence[str | None], *, several: bool, data: bool
 ) -> tuple[Any, "nn.Module"]:
     """SPEC's objective, or with `several` a dict of them by task, and its model."""
     if not data:

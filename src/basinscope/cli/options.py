@@ -24,7 +24,8 @@ Checkpoint = Annotated[
     ),
 ]
 Checkpoints = Annotated[
-    list[str], typer.Argument(metavar="CHECKPOINT...", help="Files, folders or hf:MODEL.")
+    list[str],
+    typer.Argument(metavar="CHECKPOINT...", help="Files, folders or hf:MODEL; or one folder."),
 ]
 Folder = Annotated[Path, typer.Option("--out", help="Folder for the report and the results.")]
 ResultFile = Annotated[Path, typer.Option("--out", help="The netCDF file to write.")]

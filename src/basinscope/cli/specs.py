@@ -113,6 +113,15 @@ def checkpoint_path(name: str, key: str | None) -> "Weights":
     return path if key is None else KeyedPath(path, key)
 
 
+def listed(checkpoints: list[str]) -> list[str]:
+    """The checkpoints that were named one by one, or as one folder or pattern."""
+    from basinscope.basins.merging import reading
+
+    if len(checkpoints) > 1 or checkpoints[0].startswith(HUB):
+        return checkpoints
+    return [str(path) for path in reading.listed(checkpoints)]
+
+
 def require_files(names: Sequence[str | None]) -> None:
     """Catch a mistyped path before SPEC spends time on loading data."""
     for name in names:

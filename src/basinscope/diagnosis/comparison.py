@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from basinscope.basins.merging.averaging import averaging_gain
+from basinscope.basins.merging.reading import listed
 from basinscope.diagnosis import planning
 from basinscope.diagnosis.comparison_stages import add_stages
 from basinscope.diagnosis.curvatures import PLAIN_DESCENT, advice_for
@@ -55,7 +56,8 @@ def compare(
     objective
         The model, its loss and its data.
     *checkpoints
-        Two or more paths, state dicts or modules. None stands for the model's own weights.
+        Two or more paths, state dicts or modules, or one folder of them. None stands for the
+        model's own weights.
     budget
         The seconds that the work is fitted to. What a verdict needs is always measured.
     examples
@@ -92,11 +94,12 @@ def compare(
     >>> bs.summary(tree).verdict
     'same basin'
     """
+    checkpoints = tuple(listed(checkpoints))
     landscape = landscape_of(objective, *checkpoints)
     if len(checkpoints) < 2:
         raise BasinscopeError(
-            f"compare needs at least 2 checkpoints and got {len(checkpoints)}. Pass each as an "
-            "argument of its own, or use inspect for one."
+            f"compare needs at least 2 checkpoints and got {len(checkpoints)}. Pass them one by "
+            "one or as one folder, or use inspect for one."
         )
     time = planning.budget_for(landscape, budget, examples)
     threshold = None if threshold is None else positive_number("threshold", threshold)

@@ -13,6 +13,7 @@ from basinscope.batches.frozen import FrozenData, count
 from basinscope.errors import BasinscopeError
 from basinscope.objective.footprint import Footprint
 from basinscope.runtime.torch_internals import BatchNorm
+from basinscope.weights.points import equal
 
 MODES = ("keep", "recompute", "batch")
 # Statistics are those of one batch of all the data while its widest activation fits in this.
@@ -133,15 +134,26 @@ def _fold_in(layer: Any, means: dict[str, Tensor], share: float) -> None:
         getattr(layer, name).copy_(means[name])
 
 
+def lacking_statistics(
+    layers: frozenset[str], given: Mapping[str, Tensor], own: Mapping[str, Tensor]
+) -> list[str]:
+    """The layers that were trained on, so that the model's `own` statistics cannot stand in."""
+
+    def is_trained(layer: str) -> bool:
+        weight = tensor_name(layer, "weight")
+        shown_by = [weight] if weight in own else given
+        return any(name in given and not equal(given[name], own[name]) for name in shown_by)
+
+    absent = own.keys() - given.keys()
+    return sorted(n for n in layers if tensor_name(n, "running_mean") in absent and is_trained(n))
+
+
 def require_statistics(
     layers: frozenset[str], given: Mapping[str, Tensor], own: Mapping[str, Tensor], label: str
 ) -> None:
-    """The model's `own` statistics cannot stand in for those of a layer that was trained on."""
-    for layer in sorted(layers):
-        mean, weight = (tensor_name(layer, name) for name in ("running_mean", "weight"))
-        is_trained = weight in given and not given[weight].equal(own[weight])
-        if is_trained and mean in own and mean not in given:
-            raise BasinscopeError(
-                f"{label} has its own {weight} but no {mean}, and the model's statistics belong to "
-                'other weights. Save model.state_dict(), or use batchnorm="recompute".'
-            )
+    if lacking := lacking_statistics(layers, given, own):
+        raise BasinscopeError(
+            f"{label} has its own weights but no {tensor_name(lacking[0], 'running_mean')}, and "
+            "the model's statistics belong to other weights. Save model.state_dict(), or use "
+            'batchnorm="recompute".'
+        )

@@ -18,7 +18,7 @@ from basinscope.objective.packed_weights import PackedWeights, packed_entries
 from basinscope.objective.replica import RunMode
 from basinscope.objective.task import Task
 from basinscope.objective.trained_parts import TrainedParts
-from basinscope.runtime.torch_internals import plain_name
+from basinscope.runtime.torch_internals import plain_name, with_versions
 from basinscope.weights.points import ExpectedTensors, ParameterLayout, Point
 
 
@@ -75,13 +75,14 @@ class Skeleton:
 
         own, _ = stored_tensors(unwrapped(model))
         values = {id(tensor): like(tensor, point[plain_name(name)]) for name, tensor in own.items()}
-        state = {k: values.get(id(v), v) for k, v in model.state_dict(keep_vars=True).items()}
+        live = model.state_dict(keep_vars=True)
+        state = {k: values.get(id(v), v) for k, v in live.items()}
         prefix = next((n for n, m in model.named_modules() if m is unwrapped(model)), "")
         extra = {
             plain_name(f"{prefix}.{key}".lstrip(".")): value
             for key, value in self.extra.rebuilt(point).items()
         }
-        return {name: extra.get(plain_name(name), value) for name, value in state.items()}
+        return with_versions({k: extra.get(plain_name(k), v) for k, v in state.items()}, live)
 
 
 def _switched(module: nn.Module, training: bool) -> nn.Module:

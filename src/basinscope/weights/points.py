@@ -133,8 +133,8 @@ class ExpectedTensors:
     def _warn_of_buffers(self, absent: Iterable[str], label: str) -> None:
         if statistics := [name for name in absent if name.endswith("running_mean")]:
             warnings.warn(
-                f"{label} has no batch-norm statistics ({statistics[0]}), so the model's own stand "
-                'in. Save model.state_dict(), or use batchnorm="recompute".',
+                f"{label} has no batch-norm statistics ({statistics[0]}), so they are the "
+                "model's own or are estimated again. Save model.state_dict() to keep them.",
                 BasinscopeWarning,
                 stacklevel=2,
             )

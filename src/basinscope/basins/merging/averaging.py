@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from basinscope.basins.merging.adapters import sharing_factors
-from basinscope.basins.merging.reading import Reader
+from basinscope.basins.merging.reading import Reader, listed
 from basinscope.basins.repair import Repair
 from basinscope.basins.symmetry.alignment import (
     METHODS,
@@ -55,7 +55,8 @@ def merge(
     objective
         The model, its loss and its data.
     *checkpoints
-        Two or more paths, state dicts or modules. None stands for the model's own weights.
+        Two or more paths, state dicts or modules, or one folder of them. None stands for the
+        model's own weights.
     method
         How units are matched: by "weights", "activations" or "loss", as in `align`. "auto" matches
         by weights; if that moves units it tries activations too, and keeps the merge with the
@@ -83,14 +84,15 @@ def merge(
     """
     landscape = landscape_of(objective)
     one_of("method", method, ("auto", *METHODS))
+    checkpoints = tuple(listed(checkpoints))
     if len(checkpoints) < 2:
         raise BasinscopeError(
             f"merge needs two or more checkpoints and got {len(checkpoints)}. "
-            "Pass them one by one: merge(objective, a, b), or merge(objective, *paths)."
+            "Pass them one by one, or pass the folder that holds them."
         )
     names = distinct_names(checkpoints, (f"checkpoint {number}" for number in count(1)))
     reader = Reader(landscape.model, landscape.device)
-    given = (reader.read(weights, note=True) for weights in checkpoints)
+    given = (reader.completed(reader.read(each, note=True), landscape) for each in checkpoints)
     parents = finite_points(landscape, dict(zip(names, given, strict=True)))
     landscape.unsaved |= reader.unsaved
     points, landscape = list(parents.values()), between(landscape, parents)

@@ -118,7 +118,7 @@ def best_merge(
         given.append(base)
     reader = Reader(first.model, first.device)
     with Ingredients(reader.names, reader.parameters) as ingredients:
-        read = Checkpoints(given, count, reader, ingredients)
+        read = Checkpoints(given, count, reader, ingredients, first)
         for name, landscape in landscapes.items():
             landscapes[name] = read.between(landscape)
         read.require_two(read.usable)
@@ -127,13 +127,14 @@ def best_merge(
             chosen_by.of([few.measure(ingredients.point(read.usable[0]))[""]])
         options = {"metric": metric, "maximize": chosen_by.maximize, "budget": budget}
         options["base"] = base is not None
-        state: dict[str, Any] = {}
+        state: dict[str, Any] | None = None
 
         def work(tasks: list[Landscape]) -> xr.Dataset:
+            nonlocal state
             search, left_out = _searched(read, tasks, chosen_by, time)
             winner, tested = final_test(search, reader)
             point, replay = read.with_recipe(search, winner)
-            state.update(reader.state_dict(point, reader.dtypes))
+            state = reader.state_dict(point, reader.dtypes)
             found = xr.merge(
                 [
                     _scores(search, list(landscapes), left_out),

@@ -24,9 +24,15 @@ class Checkpoints(Mapping[str, Point]):
     """The finite ones by name. The first `count` set the precision, and one more is the base."""
 
     def __init__(
-        self, given: list[Weights], count: int, reader: Reader, ingredients: Ingredients
+        self,
+        given: list[Weights],
+        count: int,
+        reader: Reader,
+        ingredients: Ingredients,
+        landscape: Landscape,
     ) -> None:
         self._given, self._reader, self.ingredients = given, reader, ingredients
+        self._landscape = landscape
         names = distinct_names(given, [*(f"checkpoint {n + 1}" for n in range(count)), "base"])
         self.inputs: list[Input] = []
         self.usable: list[int] = []
@@ -34,7 +40,7 @@ class Checkpoints(Mapping[str, Point]):
             point = reader.read(given[index], note=index < count)
             self.inputs.append(Input(name=names[index], fingerprint=fingerprint(point.values())))
             if all(is_finite(point[name]) for name in reader.parameters):
-                ingredients.add(index, folded(point, reader.model))
+                ingredients.add(index, folded(reader.completed(point, landscape), reader.model))
                 self.usable.append(index)
         if not self.usable:
             raise BasinscopeError(
@@ -78,7 +84,7 @@ class Checkpoints(Mapping[str, Point]):
         if winner.method == SINGLE and not winner.fresh:
             reader.dtypes.clear()  # It goes back exactly as it came.
             index = next(i for i, single in search.singles.items() if single is winner)
-            point = reader.read(given[index], note=True)
+            point = reader.completed(reader.read(given[index], note=True), self._landscape)
         recipe = Recipe(
             inputs=self.inputs,
             layers=ingredients.layers,

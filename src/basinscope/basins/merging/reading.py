@@ -12,12 +12,21 @@ from torch import Tensor, nn
 
 from basinscope.errors import BasinscopeError
 from basinscope.formats.marks import is_merge, without_merges
+from basinscope.objective.batchnorm import lacking_statistics
 from basinscope.objective.copies import hollow_copy, unwrapped, working_dtype
+from basinscope.objective.landscape import Landscape
 from basinscope.objective.skeleton import Skeleton
 from basinscope.objective.task import Task
 from basinscope.runtime.torch_internals import plain_name
 from basinscope.weights.ordering import in_order
-from basinscope.weights.points import NamedWeights, Point, Weights, weights_name, weights_path
+from basinscope.weights.points import (
+    NamedWeights,
+    Point,
+    Weights,
+    equal,
+    weights_name,
+    weights_path,
+)
 from basinscope.weights.pretrained.reading import module_for, read_for
 
 
@@ -127,6 +136,18 @@ class Reader:
             self.unsaved |= set(self.names) - given.keys()
             given = self._skeleton.read(self.model, "The model") | given
         return {name: given[name] for name in self.names}
+
+    def completed(self, point: Point, landscape: Landscape) -> Point:
+        """`point` with estimates for the batch-norm statistics that its checkpoint lacked."""
+        if not (self.unsaved and landscape.has_batchnorm):
+            return point
+        own = self._skeleton.read(self.model, "The model")
+        absent = {name for name in self.unsaved if equal(point[name], own[name])}
+        given = {name: tensor for name, tensor in point.items() if name not in absent}
+        if not (layers := lacking_statistics(self._skeleton.norm_layers, given, own)):
+            return point
+        estimated = landscape.with_statistics(point)
+        return point | {n: estimated[n] for n in absent if n.rpartition(".")[0] in layers}
 
     def state_dict(self, point: Point, dtypes: Mapping[str, torch.dtype]) -> dict[str, Any]:
         state = self._skeleton.state_dict(self.model, point)

@@ -14,6 +14,7 @@ from basinscope.errors import BasinscopeError
 from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import one_of, whole_number
+from basinscope.runtime.torch_internals import VERSIONS
 from basinscope.slices.subspaces import mean_of
 from basinscope.weights.points import Point, Weights, distinct_names
 
@@ -28,6 +29,8 @@ class ExplainedStateDict(dict[str, Any]):
     def __init__(self, state: Mapping[str, Any], explain: Callable[[], xr.Dataset]) -> None:
         super().__init__(state)
         self._explain = explain
+        if hasattr(state, VERSIONS):
+            setattr(self, VERSIONS, getattr(state, VERSIONS))
 
     @cached_property
     def result(self) -> xr.Dataset:
@@ -36,7 +39,8 @@ class ExplainedStateDict(dict[str, Any]):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return OrderedDict, (), None, None, iter(self.items())
+        versions = {VERSIONS: getattr(self, VERSIONS)} if hasattr(self, VERSIONS) else None
+        return OrderedDict, (), versions, None, iter(self.items())
 
 
 def align(
