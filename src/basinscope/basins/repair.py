@@ -118,7 +118,7 @@ class Repair:
     def __init__(self, landscape: Landscape, parents: Sequence[Point]) -> None:
         self.subspace = Subspace.through(parents)
         # Batch norm then adapts, within the pass, to the corrections before it.
-        landscape = at_most(landscape, _MOST_EXAMPLES).variant(batchnorm="batch", held_out=False)
+        landscape = at_most(landscape, _MOST_EXAMPLES).variant(batchnorm="batch")
         self._network = landscape.differentiable(parents[0])
         self._batches = landscape.evaluator().statistics_batches
         graph = traced(self._network, batches_of(landscape, 8)[0])

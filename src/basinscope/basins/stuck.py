@@ -58,7 +58,7 @@ def stuck_branches(objective: ObjectiveLike, weights: Weights = None) -> xr.Data
     """
     landscape = landscape_of(objective)
     point = landscape.point(weights)
-    training = at_most(landscape, _MOST_EXAMPLES).variant(batchnorm="batch", held_out=False)
+    training = at_most(landscape, _MOST_EXAMPLES).variant(batchnorm="batch")
     branches = _branches(training, point)
     trainable = {name: point[name] for name in landscape.layout.names}
     small = [_near_zero(trainable, _factors(branch)) for branch in branches]

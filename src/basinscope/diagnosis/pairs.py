@@ -116,13 +116,13 @@ class Pair:
     @cached_property
     def _alignment(self) -> tuple[Point, xr.Dataset]:
         """The second's weights in the first's order, and the result that says what moved."""
-        landscape, alone = self._landscape, self._landscape.variant(held_out=False)
+        landscape = self._landscape
         pair = finite_points(landscape, {each.name: each for each in (self._first, self._second)})
         ends = self.results["line"]["loss"].sel(alpha=[0, 1])
         low_enough = float(ends.mean()) + self.relation.barriers["line"].threshold
 
         def loss_halfway(matching: Matching) -> float:
-            return alone.measure(mean_of(matching.points))[""].loss
+            return landscape.measure_data(mean_of(matching.points)).loss
 
         chosen = choose_matching(landscape, list(pair.values()), "auto", loss_halfway, low_enough)
         return chosen.points[1], chosen.result(landscape, pair)

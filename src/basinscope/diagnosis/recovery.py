@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, fields
+from dataclasses import fields
 from functools import cached_property, partial
 
 import numpy as np
@@ -32,9 +32,11 @@ from basinscope.weights.points import NamedWeights, Point
 Move = Callable[[str, float], Candidate]
 Hessian = Callable[..., Curvature]
 
+_FIGURES = [each.name for each in fields(Trial) if each.name != "step"]
 _POINTS = 6  # Of a line search that follows Hessian products.
 _STEPS_IN_A_RUN = 30
 _USUAL_RATE, _HIGHEST_RATE = 1e-2, 1.0
+_EIGENVALUE = ""  # Its key among the tensors of its vector: no parameter has this name.
 _DAMPING = 1e-3  # As a share of the curvature along the gradient.
 
 
@@ -54,14 +56,13 @@ class Recovery:
         self._parts, self._runner, self.held_apart = parts, Trials(parts, point), parts.held_apart
         self._whole, self._point = landscape, point
         self._reach = max(subspaces.norm(landscape.layout, point), 1.0)
-        self._job = landscape.job
+        self._job, self._named = landscape.job, {point.name: point}
         self.tried: dict[str, xr.Dataset] = {}
 
     @property
     def trials(self) -> dict[str, Trial]:
-        numbers = [each.name for each in fields(Trial)[1:]]
         return {
-            step: Trial(step, *(float(found[name]) for name in numbers))
+            step: Trial(step, *(float(found[name]) for name in _FIGURES))
             for step, found in self.tried.items()
         }
 
@@ -96,8 +97,7 @@ class Recovery:
         found = self._keep(convergence.GRADIENT, search)
         along = [name for name, each in found.items() if each.ndim]
         line = found[[*along, "gradient_norm"]].assign(drop=found["expected"])
-        weights = {self._point.name: self._point}
-        return labelled(line, "descent", self._parts.choose, weights, {"points": points})
+        return labelled(line, "descent", self._parts.choose, self._named, {"points": points})
 
     def try_short_runs(self, steps: int) -> None:
         step = convergence.SHORT_RUN
@@ -117,25 +117,21 @@ class Recovery:
         self, hessian: Hessian, products: int, threshold: float, steps: int
     ) -> None:
         """Both ways along the lowest eigenvector. If that helps a little, a run goes on from it."""
-        direction: Point = {}
 
         def lowest() -> Point:
             operator = hessian(self._parts.fit)
             goal = Goal(1, "smallest", tol=0.02, floor=0.5)
             pairs = eigenpairs(operator, goal, max_products=products)
-            return {"value": torch.tensor(pairs.values)} | {
-                f"vector {name}": part
-                for name, part in operator.layout.unflatten(pairs.vectors[0].clone()).items()
-            }
+            vector = operator.layout.unflatten(pairs.vectors[0].clone())
+            return vector | {_EIGENVALUE: torch.tensor(pairs.values)}
 
-        found = self._job.tensors("lowest eigenvector", lowest)
-        for name in self._parts.fit.layout.names:
-            if f"vector {name}" in found:
-                direction[name] = found[f"vector {name}"].to(self._point[name])
+        found = self._job.tensors("lowest eigenpair", lowest)
+        eigenvalue = float(found.pop(_EIGENVALUE))
+        direction = {name: part.to(self._point[name]) for name, part in found.items()}
 
         def search() -> xr.Dataset:
             moves = [partial(self._step, direction, sign) for sign in (1, -1)]
-            bend = math.sqrt(max(-float(found["value"]) / 2, 0))
+            bend = math.sqrt(max(-eigenvalue / 2, 0))
             length = _ratio(math.sqrt(self._aim), bend)
             result = self._search(convergence.NEGATIVE_CURVATURE, moves, first=length, speed=1)
             elsewhere = hessian(self._parts.confirm)
@@ -155,25 +151,22 @@ class Recovery:
 
     def result(self, threshold: float) -> xr.Dataset:
         """A row for each kind of step."""
-        rows = np.array([astuple(trial)[1:] for trial in self.trials.values()])
-        columns = {
-            each.name: ("trial", row) for each, row in zip(fields(Trial)[1:], rows.T, strict=True)
-        }
+        tried = self.tried.values()
+        columns = {name: ("trial", [float(each[name]) for each in tried]) for name in _FIGURES}
         scalars = {"loss": self.loss, "threshold": threshold, "held_apart": self.held_apart}
         table = xr.Dataset(columns | scalars, {"trial": list(self.tried)})
-        return labelled(table, "recovery", self._parts.confirm, {self._point.name: self._point})
+        return labelled(table, "recovery", self._parts.confirm, self._named)
 
     def _keep(self, step: str, search: Callable[[], xr.Dataset]) -> xr.Dataset:
-        weights = {self._point.name: self._point}
         self.tried[step] = self._job.stage(
-            f"trial of {step}", lambda: labelled(search(), "trial", self._parts.choose, weights)
+            f"trial of {step}", lambda: labelled(search(), "trial", self._parts.choose, self._named)
         )
         return self.tried[step]
 
     @cached_property
     def _before(self) -> Measurement:
         """On the part for choosing."""
-        found = self._parts.choose.measure(self._point)[""]
+        found = self._parts.choose.measure_data(self._point)
         if not math.isfinite(found.loss + self._runner.unchanged.loss):
             raise NotFiniteError("The loss is not finite on some examples.")
         return found

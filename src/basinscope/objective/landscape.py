@@ -276,10 +276,14 @@ class Landscape:
             self._evaluators[key] = Evaluator(self.copies, *key, self.choices, self._shared)
         return self._evaluators[key]
 
-    def measure(self, point: Mapping[str, Tensor] | None = None) -> dict[str, Measurement]:
-        """Measure at `point`, or where the replica stands. Keys are the prefixes of variables."""
+    def measure_data(self, point: Mapping[str, Tensor] | None = None) -> Measurement:
+        """Measure on `data` alone, at `point` or where the replica stands."""
         self.settle(point)
-        found = {"": self.evaluator().measure()}
+        return self.evaluator().measure()
+
+    def measure(self, point: Mapping[str, Tensor] | None = None) -> dict[str, Measurement]:
+        """On the held-out data too. Keys are the prefixes of variables."""
+        found = {"": self.measure_data(point)}
         if self.held_out is not None:
             found[HELD_OUT] = self.evaluator(self.held_out).measure()
         return found
@@ -310,7 +314,7 @@ class Landscape:
     def require_finite(self, point: Point, label: str) -> Measurement:
         """The measurement at the start of some long work, which is pointless if it diverges."""
         self.check(point)
-        found = self.variant(held_out=False).measure(point)[""]
+        found = self.measure_data(point)
         if math.isfinite(found.loss):
             return found
         broken = next((name for name, t in point.items() if not is_finite(t)), None)

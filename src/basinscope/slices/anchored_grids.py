@@ -40,7 +40,7 @@ def with_anchors(
         if on_grid and result["evaluated"].sel(place):
             losses.append(float(result["loss"].sel(place)))
         else:
-            losses.append(landscape.variant(held_out=False).measure(point)[""].loss)
+            losses.append(landscape.measure_data(point).loss)
     return marked(result, anchors, **positions).assign(anchor_loss=("anchor", losses))
 
 

@@ -17,7 +17,7 @@ from basinscope.weights.points import Point
 _STRIDE, _CLOSE_ENOUGH = 8.0, 1.4
 # Shares of the weights' norm: the move that is tried first, and the least that rounding keeps.
 _FIRST_MOVE, _LEAST_MOVE = 0.03, 1e-4
-_MOST_RETAKES = 4
+_MOST_RETAKES, _MOST_PASSES = 4, 12
 # Less than this share of the loss may be rounding.
 _ROUNDING = 1e-5
 
@@ -28,8 +28,8 @@ class CriticalRate(NamedTuple):
     first_guess: float = 0.01  # At this rate, a step moves the weights by a small share.
 
 
-def critical_rate(run: Run, origin: Start, most_passes: int) -> CriticalRate:
-    """The rate, if `most_passes` forward passes find it.
+def critical_rate(run: Run, origin: Start) -> CriticalRate:
+    """The rate, if `_MOST_PASSES` forward passes find it.
 
     A step that lowers the loss at no rate has none. Momentum from a checkpoint can point uphill.
     """
@@ -49,7 +49,7 @@ def critical_rate(run: Run, origin: Start, most_passes: int) -> CriticalRate:
         return sum(after) - before if after else math.inf
 
     low, high, passes, fell, rounding = 0.0, math.inf, 1, False, _ROUNDING * abs(before)
-    while passes < most_passes and high > _CLOSE_ENOUGH * low:
+    while passes < _MOST_PASSES and high > _CLOSE_ENOUGH * low:
         rate = _between(low, high) or guess
         rise = change(rate)
         low, high = (low, rate) if rise > rounding else (rate, high)

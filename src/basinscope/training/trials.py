@@ -50,10 +50,6 @@ class Outcome(NamedTuple):
         return math.inf if math.isnan(loss) else loss
 
 
-def _measured(part: Landscape, point: Point) -> Measurement:
-    return part.measure(point)[""]
-
-
 class Trials:
     """Tries candidates from the weights `start`. Runs see the same batches and the same dropout.
 
@@ -64,7 +60,7 @@ class Trials:
         self,
         parts: Parts,
         start: Point,
-        measure: Callable[[Landscape, Point], Measurement] = _measured,
+        measure: Callable[[Landscape, Point], Measurement] = Landscape.measure_data,
     ) -> None:
         self.parts, self._start, self._measure = parts, start, measure
         # The best since the last confirmation, which then need not be fitted again.

@@ -24,7 +24,7 @@ def aligned_if_needed(
     """
 
     def losses(point: Point) -> list[float]:
-        return [task.choose.measure(point)[""].loss for task in tasks]
+        return [task.choose.measure_data(point).loss for task in tasks]
 
     def half_way(point: Point) -> float:
         middle = with_statistics(tasks, mean_of([reference, point]))

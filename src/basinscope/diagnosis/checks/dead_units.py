@@ -1,9 +1,7 @@
 """Units that are off on every example."""
 
 from basinscope.diagnosis.problems.check import Check, Symptom
-from basinscope.diagnosis.problems.layer_table import (
-    blocked_layers,
-)
+from basinscope.diagnosis.problems.layer_table import blocked_layers
 from basinscope.diagnosis.problems.rescaling import rescaled_layers
 from basinscope.diagnosis.problems.specimens import linear, network, task
 from basinscope.diagnosis.problems.subject import Subject

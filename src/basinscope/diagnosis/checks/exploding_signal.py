@@ -5,9 +5,7 @@ import xarray as xr
 from torch import nn
 
 from basinscope.diagnosis.problems.check import Check, Symptom
-from basinscope.diagnosis.problems.layer_table import (
-    steepest,
-)
+from basinscope.diagnosis.problems.layer_table import steepest
 from basinscope.diagnosis.problems.rescaling import rescaled_layers
 from basinscope.diagnosis.problems.specimens import linear, network, task
 from basinscope.findings.problems import layers_in_words

@@ -3,9 +3,7 @@
 from torch import nn
 
 from basinscope.diagnosis.problems.check import Check, Symptom
-from basinscope.diagnosis.problems.layer_table import (
-    blocked_layers,
-)
+from basinscope.diagnosis.problems.layer_table import blocked_layers
 from basinscope.diagnosis.problems.rescaling import rescaled_layers
 from basinscope.diagnosis.problems.specimens import linear, network, task
 from basinscope.diagnosis.problems.subject import Subject

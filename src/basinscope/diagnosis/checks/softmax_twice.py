@@ -3,9 +3,7 @@
 from torch import nn
 
 from basinscope.diagnosis.problems.check import Check, Symptom
-from basinscope.diagnosis.problems.observed_pass import (
-    owner,
-)
+from basinscope.diagnosis.problems.observed_pass import owner
 from basinscope.diagnosis.problems.specimens import network, task
 from basinscope.diagnosis.problems.subject import Subject
 from basinscope.findings.problems import layers_in_words

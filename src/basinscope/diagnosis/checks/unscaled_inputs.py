@@ -9,13 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from basinscope.diagnosis.problems.check import Check, FixSetting, Symptom
-from basinscope.diagnosis.problems.layer_table import (
-    layer_names,
-)
-from basinscope.diagnosis.problems.observed_pass import (
-    batches_within,
-    observed_pass,
-)
+from basinscope.diagnosis.problems.layer_table import layer_names
+from basinscope.diagnosis.problems.observed_pass import batches_within, observed_pass
 from basinscope.diagnosis.problems.signals import by_unit, layer_name
 from basinscope.diagnosis.problems.specimens import examples, network, task
 from basinscope.diagnosis.problems.subject import Subject

@@ -4,10 +4,7 @@ import numpy as np
 
 from basinscope.diagnosis.checks import dead_units, saturated_units
 from basinscope.diagnosis.problems.check import Check, Symptom
-from basinscope.diagnosis.problems.layer_table import (
-    lost_spread,
-    steepest,
-)
+from basinscope.diagnosis.problems.layer_table import lost_spread, steepest
 from basinscope.diagnosis.problems.rescaling import rescaled_layers
 from basinscope.diagnosis.problems.specimens import linear, network, task
 from basinscope.diagnosis.problems.subject import Subject

@@ -36,7 +36,6 @@ _FORWARD_COST = 1 / 3  # Of a step.
 _LEAST_STEPS = 40
 _JUDGING_SHARE = 0.008  # Of the budget, for each trial.
 _LEAST_BATCHES, _MOST_BATCHES, _MOST_SET_ASIDE = 4, 256, 0.2
-_MOST_PROBES = 12
 _BELOW = 8  # The search begins this far below the critical rate, or else the first guess at that.
 
 
@@ -217,7 +216,7 @@ def _search(
         trials = Trials(Parts.of_batches(landscape, examples, judging), point)
     sizes = np.array([count(batch) for batch in judging])
     judging_cost = _FORWARD_COST * examples.steps_for(judging, planned.run.batch_size)
-    probed = job.remember("critical", lambda: critical_rate(planned.run, origin, _MOST_PROBES))
+    probed = job.remember("critical", lambda: critical_rate(planned.run, origin))
     critical, passes, guess = CriticalRate(*probed)
     allowed = budget * planned.steps
     left = allowed - judging_cost - 1 - passes * _FORWARD_COST
