@@ -9,7 +9,7 @@ from torch import nn
 
 import basinscope as bs
 from basinscope.objective.landscape import landscape_of
-from basinscope.objective.threshold import constant_loss
+from basinscope.objective.threshold import constant_loss, default_threshold
 
 DRAWS = torch.Generator().manual_seed(0)
 X = torch.randn(200, 4, generator=DRAWS)
@@ -111,3 +111,44 @@ def test_a_line_stores_a_share_of_its_loss_or_of_the_constants():
     fitted, poor = (bs.line(objective, each, each, points=3) for each in (None, off))
     assert float(fitted.default_threshold) == pytest.approx(0.01 * VARIANCE, rel=0.01)
     assert float(poor.default_threshold) == pytest.approx(0.05 * 100**2, rel=0.01)
+
+
+def threshold(model, loss, data, is_own=False):
+    """The threshold and the loss. One that `is_own` is hidden in `forward`."""
+    forward = (lambda model, batch: loss(model(batch[0]), batch[1])) if is_own else None
+    objective = bs.Objective(model, None if is_own else loss, data, forward=forward)
+    landscape, value = landscape_of(objective), float(objective.evaluate().loss)
+    return default_threshold(landscape, landscape.point(), value), value
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+@pytest.mark.parametrize("offset", [0, 1e3, -1e3, -1.5])
+def test_a_constant_in_the_loss_leaves_the_threshold(offset, is_own):
+    def plus_offset(loss):
+        return lambda output, target: loss(output, target) + offset
+
+    noise = torch.randn(200, 1)
+    for model, loss, targets, constant in [
+        (regressor(), F.mse_loss, Y + noise, VARIANCE),
+        (regressor(), F.mse_loss, Y + 40 * noise, 0),
+        (classifier(), F.cross_entropy, LABELS, 0),
+        (LogProbabilities(), F.nll_loss, LABELS, 0),
+    ]:
+        expected = max(0.05 * loss(model(X), targets).item(), 0.01 * constant)
+        found, _ = threshold(model, plus_offset(loss), (X, targets), is_own)
+        assert (0.6 if offset else 0.98) * expected <= found <= (1.5 if offset else 1.02) * expected
+
+
+def test_a_likelihood_has_one_threshold_in_any_units_of_its_targets():
+    model, targets = nn.Linear(4, 2), torch.randn(200, 1)
+
+    def in_units(unit):
+        def loss(output, target):
+            normal = torch.distributions.Normal(unit * output[:, :1], unit * output[:, 1:].exp())
+            return -normal.log_prob(unit * target).mean()
+
+        return threshold(model, loss, (X, targets))
+
+    (small, low), (large, high) = in_units(1e-6), in_units(1e6)
+    assert high - low == pytest.approx(math.log(1e12), rel=1e-3)
+    assert small == pytest.approx(large, rel=0.2) and 0 < large < 0.1

@@ -22,6 +22,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from basinscope.batches import nested
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.measurement import Array
+from basinscope.objective.replica import is_from_torch_nn
 from basinscope.runtime.logs import UNSUPPORTED, attempt
 
 _MOST_PASSES = 25
@@ -37,23 +38,24 @@ class _Finished(Exception):
 class ConstantNetwork:
     """It changes the weights of `network`, which must be loaded again afterwards."""
 
-    def __init__(self, network: DifferentiableLoss) -> None:
+    def __init__(self, network: DifferentiableLoss, floor: float = 0.0) -> None:
+        self._floor = floor
         self._network, self._batches = network, network.weighted_batches()
         self._layers = [
             layer
             for layer in network.module.modules()
             if list(layer.parameters(recurse=False))
             and not isinstance(layer, torch.jit.ScriptModule | ParametrizationList)
-            and (layer is not network.module or network.task.loss is not None)
+            and (layer is not network.module or network.task.loss or is_from_torch_nn(layer))
         ]
         self._rows: dict[Key, Tensor] = {}
         self._unbounded: set[Key] = set()  # The others may be probabilities.
 
     def lowest_loss(self, enough: float) -> float:
-        """Without the penalty. The search ends at the first loss that is at most `enough`."""
+        """Above the floor, without the penalty. The search ends once it is at most `enough`."""
         spreads = self._start_at_means()
         if not any(spreads.values()):  # Nothing depends on the examples, so nothing is left out.
-            return self._loss_at_zero()
+            return self._loss_at_zero() - self._floor
         for key, row in self._rows.items():
             spreads[key] = spreads[key] or float(row.detach().abs().mean()) or 1.0
         # A parameter outside the layers, such as a learned variance, must adapt too.
@@ -79,7 +81,7 @@ class ConstantNetwork:
             return output
 
         with torch.no_grad(), self._network.running():
-            list(self._losses(note))
+            list(self.losses(note))
         spreads = {}
         for key, parts in moments.items():
             variances, means = torch.stack(parts).nan_to_num(0, 0, 0).unbind(1)
@@ -92,7 +94,7 @@ class ConstantNetwork:
         for parameter in self._network.parameters.values():
             parameter.mul_(2**-10)  # Not quite zero, by which a model may divide.
         with self._network.running():
-            return sum(float(loss.detach()) for loss in self._losses(lambda _, output: output))
+            return sum(float(loss.detach()) for loss in self.losses(lambda _, output: output))
 
     def _descend(
         self, free: list[Tensor], steps: list[float], first: float, enough: float
@@ -125,9 +127,9 @@ class ConstantNetwork:
         return min(found)
 
     def _loss_and_gradients(self, free: list[Tensor]) -> tuple[float, list[Tensor | None]]:
-        total, gradients = 0.0, list[Tensor | None]([None] * len(free))
+        total, gradients = -self._floor, list[Tensor | None]([None] * len(free))
         with self._network.running(), torch.enable_grad():
-            for loss in self._losses(self._constant):
+            for loss in self.losses(self._constant):
                 total += float(loss.detach())
                 if not loss.requires_grad:
                     continue
@@ -146,10 +148,10 @@ class ConstantNetwork:
         row = self._rows[key]
         return zeros + (row if key in self._unbounded else row.clamp(0, 1))
 
-    def _losses(self, change: Change) -> Iterator[Tensor]:
+    def losses(self, change: Change, batches: int | None = None) -> Iterator[Tensor]:
         """Of each batch. If no layer can be reached, the model's output stands for the last."""
         network = self._network
-        for weighted in self._batches:
+        for weighted in self._batches[:batches]:
             with self._changing_layers(change) as reached:
                 output, target = network.forward(weighted.batch, weighted.draw)
             if not reached and network.task.loss is not None:

@@ -77,8 +77,9 @@ class Evaluator:
         self._footprint = shared.skeleton.footprint
         self._each: PerExample | None = None
         self._is_classifier = True  # Until an output shows otherwise.
-        # By the weights that the search began at: its lowest loss, and the loss that would end it.
-        self.constant_losses: dict[str, tuple[float, float]] = {}
+        # By the weights and the floor of a search: its lowest loss, and the loss that would end it.
+        self.constant_losses: dict[tuple[str, float], tuple[float, float]] = {}
+        self.floors: dict[str, tuple[float, float] | None] = {}
 
     @property
     def replica(self) -> Replica:

@@ -8,6 +8,7 @@ from basinscope.errors import BasinscopeError
 from basinscope.objective.constant_network import ConstantNetwork
 from basinscope.objective.differentiable_loss import DifferentiableLoss
 from basinscope.objective.landscape import Landscape
+from basinscope.objective.loss_floor import floor_of, has_true_zero
 from basinscope.objective.observations import sketch
 from basinscope.runtime.logs import UNSUPPORTED, attempt
 from basinscope.weights.points import Point
@@ -23,35 +24,63 @@ def default_threshold(
 
     `examples` are those that `loss` was measured on, which matters if the loss is a sum.
     """
-    share = OF_THE_LOSS * abs(loss)
-    if not math.isfinite(share):
+    if not math.isfinite(loss):
         return math.nan
-    constant = constant_loss(landscape, point, share / OF_THE_CONSTANT, examples)
-    return max(share, OF_THE_CONSTANT * constant)
+    times = OF_THE_LOSS / OF_THE_CONSTANT
+    return OF_THE_CONSTANT * loss_scale(landscape, point, loss, examples, times)
+
+
+@torch.inference_mode(False)
+def loss_scale(
+    landscape: Landscape, point: Point, loss: float, examples: int | None = None, times: float = 1
+) -> float:
+    """The larger of `times` the loss and the best constant's, both counted from the floor."""
+    few, factor = _few(landscape, point, examples)
+    evaluator, key = few.evaluator(), sketch(point)
+    # A model that differentiates its outputs has a loss that shifting them does not reach.
+    if not (key in evaluator.floors or has_true_zero(few.task) or few.replica.mode.gradients):
+        evaluator.floors[key] = None
+        with attempt("finding the floor of the loss", BasinscopeError, *UNSUPPORTED):
+            few.settle()
+            network = DifferentiableLoss(few.replica, evaluator)
+            with network.running():
+                evaluator.floors[key] = floor_of(ConstantNetwork(network))
+    floor, height = evaluator.floors.get(key) or (0.0, abs(loss) / factor)
+    return constant_loss(landscape, point, times * factor * height, examples, floor)
+
+
+def _few(landscape: Landscape, point: Point, examples: int | None) -> tuple[Landscape, float]:
+    """A subset with the replica at `point`, and the factor from its loss to that of `examples`."""
+    size = min(landscape.footprint.examples_within(_WIDEST_BYTES, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+    few = landscape.variant(examples=size, held_out=False)
+    few.replica.load(point)
+    is_summed = "loss" in few.evaluator().batch_shares.summed
+    return few, (examples or landscape.examples) / few.examples if is_summed else 1
 
 
 @torch.inference_mode(False)
 def constant_loss(
-    landscape: Landscape, point: Point, least: float = 0.0, examples: int | None = None
+    landscape: Landscape,
+    point: Point,
+    least: float = 0.0,
+    examples: int | None = None,
+    floor: float = 0.0,
 ) -> float:
-    """The loss of the best network that ignores its inputs, or `least` if that is more.
+    """The loss above `floor` of the best network that ignores its inputs, or `least` if more.
 
     The search starts from `point` and ends when it falls below `least`. So a model that is far
     from a loss of zero, such as a language model, costs two passes over a few examples.
     """
-    size = min(landscape.footprint.examples_within(_WIDEST_BYTES, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
-    few = landscape.variant(examples=size, held_out=False)
-    evaluator, key = few.evaluator(), sketch(point)
-    few.replica.load(point)
-    is_summed = "loss" in evaluator.batch_shares.summed
-    factor = (examples or landscape.examples) / few.examples if is_summed else 1
+    few, factor = _few(landscape, point, examples)
+    evaluator, key = few.evaluator(), (sketch(point), floor)
     enough = least / factor
     lowest, sought = evaluator.constant_losses.get(key, (math.inf, math.inf))
     if enough < lowest <= sought:
         lowest = -math.inf
         with attempt("finding the best constant's loss", BasinscopeError, *UNSUPPORTED):
             few.settle()
-            lowest = ConstantNetwork(DifferentiableLoss(few.replica, evaluator)).lowest_loss(enough)
+            network = ConstantNetwork(DifferentiableLoss(few.replica, evaluator), floor)
+            lowest = network.lowest_loss(enough)
         evaluator.constant_losses[key] = lowest, enough
     return factor * lowest if enough < lowest < math.inf else least
 

@@ -11,7 +11,7 @@ from basinscope.errors import BasinscopeError
 from basinscope.jobs.job import RunOptions, run_job
 from basinscope.objective.landscape import HELD_OUT, Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.measurement import Array
-from basinscope.objective.threshold import constant_loss, default_threshold
+from basinscope.objective.threshold import default_threshold, loss_scale
 from basinscope.runtime.checks import positive_number
 from basinscope.slices import grids
 from basinscope.slices.anchored_grids import AnchoredGrid, anchors_of
@@ -167,7 +167,7 @@ def profile(
 
     def work(landscape: Landscape) -> xr.Dataset:
         subspace, alone = Subspace.through(ends), landscape.variant(held_out=False)
-        height = rise or _RISE * constant_loss(alone, ends[0], abs(alone.measure(ends[0])[""].loss))
+        height = rise or _RISE * loss_scale(alone, ends[0], alone.measure(ends[0])[""].loss)
         positions, axes = {"distance": (0, length)}, {"distance": steps}
         grid = AnchoredGrid("profile", anchors, positions, axes, options | {"rise": height})
         result = grid.measure(landscape, subspace, [1 - steps / length, steps / length])

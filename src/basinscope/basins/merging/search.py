@@ -16,7 +16,7 @@ from basinscope.batches.fingerprints import fingerprint
 from basinscope.formats.recipes import Ingredient
 from basinscope.jobs.stages import Allowance, OutOfTime
 from basinscope.objective.measurement import Array
-from basinscope.objective.threshold import constant_loss
+from basinscope.objective.threshold import loss_scale
 from basinscope.runtime import progress
 from basinscope.weights.points import Point
 
@@ -102,7 +102,7 @@ class Search:
         sizes = []
         for number, task in enumerate(self.tasks):
             loss, index = min((each.losses[number], i) for i, each in self.singles.items())
-            sizes.append(constant_loss(task.choose, self.ingredients.point(index), abs(loss)) or 1)
+            sizes.append(loss_scale(task.choose, self.ingredients.point(index), loss) or 1)
         weights = 1 / np.array(sizes)
         self.loss_weights = weights / weights.mean()
         ranked = {c: replace(c, rank=self._rank(c.scores, c.losses)) for c in self.candidates}
