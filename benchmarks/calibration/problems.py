@@ -10,8 +10,9 @@ from fnmatch import fnmatchcase
 import torch
 
 from basinscope.diagnosis.problems.problem_search import ProblemSearch
-from basinscope.diagnosis.trees import StageResults
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.objective.landscape import landscape_of
+from basinscope.runtime.timing import Budget
 from basinscope.weights.points import NamedWeights
 from benchmarks.calibration.problem_cases import broken, healthy
 from benchmarks.calibration.problem_models import DEVELOPMENT, JUDGED
@@ -21,16 +22,12 @@ def search_of(case, setting):
     """The first stage of `inspect`, on fixed numbers of examples so that no timing matters."""
     torch.manual_seed(setting.seed)
     landscape = landscape_of(case.build())
-    point, stages, left_out = (
-        NamedWeights(landscape.point(), "model"),
-        StageResults(landscape.job),
-        [],
-    )
-    search = ProblemSearch(landscape, point, stages, left_out)
+    diagnosis = Diagnosis("inspect", landscape, Budget(1e6, landscape.device))
+    search = ProblemSearch(diagnosis, NamedWeights(landscape.point(), "model"))
     search.run(loss_examples=1024, examples=256)
     if search.fixable:
         search.try_fixes(examples=256, steps=40)
-    return search.problems(), stages.results, left_out
+    return search.problems(), diagnosis.results, diagnosis.left_out
 
 
 def is_right(case, problems):

@@ -17,8 +17,9 @@ from basinscope.diagnosis.problems.layer_table import is_at_chance
 from basinscope.diagnosis.problems.problem_search import ProblemSearch
 from basinscope.diagnosis.problems.rescaling import standardised
 from basinscope.diagnosis.problems.signals import signals
-from basinscope.diagnosis.trees import StageResults
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.objective.landscape import landscape_of
+from basinscope.runtime.timing import Budget
 from basinscope.training.parts import Parts
 from basinscope.training.runs import Descent
 from basinscope.training.trials import Candidate, Trials
@@ -68,11 +69,12 @@ def on(model, inputs=X, targets=Y, **options):
 
 
 def problems_of(objective):
-    landscape, left_out = landscape_of(objective), []
+    landscape = landscape_of(objective)
+    diagnosis = Diagnosis("inspect", landscape, Budget(1e6, landscape.device))
     point = NamedWeights(landscape.point(), "model")
-    search = ProblemSearch(landscape, point, StageResults(landscape.job), left_out)
+    search = ProblemSearch(diagnosis, point)
     search.run(64, 64)
-    assert left_out == []
+    assert diagnosis.left_out == []
     return search.problems()
 
 

@@ -14,7 +14,7 @@ from basinscope.diagnosis.comparison_stages import add_stages
 from basinscope.diagnosis.curvatures import PLAIN_DESCENT, advice_for
 from basinscope.diagnosis.pairs import Pair
 from basinscope.diagnosis.sharpness import Sharpness
-from basinscope.diagnosis.trees import StageResults, tree_of
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.errors import BasinscopeError
 from basinscope.findings import paths
 from basinscope.findings.checkpoint_sets import set_findings, worth_averaging
@@ -23,7 +23,6 @@ from basinscope.findings.sharpness import TIE, SharpnessRanking
 from basinscope.findings.summary import scalars_of
 from basinscope.findings.verdicts import RELATIONS, SAME, SAME_BASIN
 from basinscope.jobs.job import RunOptions, run_job
-from basinscope.jobs.runner import Runner
 from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import positive_number
@@ -115,22 +114,17 @@ def compare(
         landscape = landscape.variant(batchnorm="recompute")
 
     def work(landscape: Landscape) -> xr.DataTree:
-        with (
-            Runner(landscape, time, examples) as runner,
-            StageResults.shown(landscape.job, "compare") as results,
-        ):
-            pairs = [
-                Pair(landscape, results, f"pair_{i}_{j}/" if named[2:] else "", a, b, threshold)
-                for (i, a), (j, b) in combinations(enumerate(named, start=1), 2)
-            ]
-            sharpness = Sharpness(landscape, named, results, memory)
-            line = add_stages(
-                runner, landscape, named, pairs, sharpness, results, align=align, curve=curve
-            )
-            runner.run()
-            measured = landscape.variant(examples=runner.steps[line].examples)
-            leaves = results.results | sharpness.leaves()
-            return _conclusion(measured, named, pairs, leaves, sharpness, runner)
+        diagnosis = Diagnosis("compare", landscape, time, examples=examples)
+        pairs = [
+            Pair(diagnosis, f"pair_{i}_{j}/" if named[2:] else "", a, b, threshold)
+            for (i, a), (j, b) in combinations(enumerate(named, start=1), 2)
+        ]
+        sharpness = Sharpness(diagnosis, named, memory)
+        with diagnosis.shown():
+            line = add_stages(diagnosis, named, pairs, sharpness, align=align, curve=curve)
+            diagnosis.run()
+            measured = landscape.variant(examples=diagnosis.steps[line].examples)
+            return _conclusion(diagnosis, measured, named, pairs, sharpness)
 
     options: dict[str, Any] = {"budget": budget, "examples": examples, "threshold": threshold}
     options |= {"align": align, "curve": curve}
@@ -138,16 +132,16 @@ def compare(
 
 
 def _conclusion(
+    diagnosis: Diagnosis,
     landscape: Landscape,
     named: list[NamedWeights],
     pairs: list[Pair],
-    results: dict[str, xr.Dataset],
     sharpness: Sharpness,
-    runner: Runner,
 ) -> xr.DataTree:
-    names = [each.name for each in named]
+    names, results = [each.name for each in named], diagnosis.results
+    results |= sharpness.leaves()
     if len(pairs) > 1:
-        results = results | {"matrix": _matrix(landscape, named, pairs)}
+        results["matrix"] = _matrix(landscape, named, pairs)
     relations = [pair.relation for pair in pairs]
     verdict = max((relation.verdict for relation in relations), key=RELATIONS.index)
     recomputed = landscape.has_batchnorm and landscape.batchnorm != "keep"
@@ -176,7 +170,7 @@ def _conclusion(
         "sharpness": sharpness.summary(),
         "learning_rate": {name: asdict(each) for name, each in advice.items()},
     }
-    tree = tree_of("compare", results, summary, findings, runner, _ORDER)
+    tree = diagnosis.tree(summary, findings, _ORDER)
     tree.attrs["sharper"] = summary["sharper"]
     return tree
 

@@ -7,31 +7,29 @@ from typing import Any
 from basinscope.diagnosis import planning
 from basinscope.diagnosis.pairs import Pair
 from basinscope.diagnosis.sharpness import Sharpness
-from basinscope.diagnosis.trees import StageResults
-from basinscope.jobs.runner import Runner
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.jobs.stages import Allowance, Cost, Stage
 from basinscope.objective.landscape import Landscape
 from basinscope.weights.points import NamedWeights
 
 
 def add_stages(
-    runner: Runner,
-    landscape: Landscape,
+    diagnosis: Diagnosis,
     named: list[NamedWeights],
     pairs: list[Pair],
     sharpness: Sharpness,
-    results: StageResults,
     *,
     align: bool,
     curve: bool,
 ) -> Stage:
     """Returns that of the straight lines."""
+    landscape = diagnosis.landscape
     point, cell = landscape.job.remember("seconds per point", lambda: _timings(landscape, named[0]))
     forward = cell / 2 if landscape.has_batchnorm and landscape.batchnorm == "recompute" else cell
     product = planning.PRODUCT_COST * forward
     # A large model cannot afford its sharpness, so the lines get that time, and the plane's.
     least_sharpness = planning.least_curvature(product) * len(named)
-    is_large = least_sharpness > max(runner.budget.left, planning.ALWAYS_SECONDS)
+    is_large = least_sharpness > max(diagnosis.budget.left, planning.ALWAYS_SECONDS)
     rest = 0.05 if is_large else 1
     stage = partial(_for_each, pairs)
     points = partial(Cost, "points", least=5, repeats=len(pairs))
@@ -62,7 +60,7 @@ def add_stages(
 
     def can_measure_curve() -> bool:
         """By its name, since two stages that refer to each other would keep the model alive."""
-        return any(runner.count(each) for each in runner.steps if each.name == "curve")
+        return any(diagnosis.count(each) for each in diagnosis.steps if each.name == "curve")
 
     # Steps are on single batches, so their cost does not grow with the examples.
     step = planning.GRADIENT_COST * forward * min(128 / landscape.examples, 1)
@@ -87,7 +85,7 @@ def add_stages(
     def measure_plane(allowed: Allowance) -> None:
         subset = landscape.variant(examples=allowed.examples, held_out=False)
         third, grid = named[2] if named[2:] else None, planning.grid_for(allowed.count)
-        results.measure("plane", lambda: pairs[0].plane(subset, third, grid))
+        diagnosis.measure("plane", lambda: pairs[0].plane(subset, third, grid))
 
     plane = Stage(
         "plane",
@@ -102,12 +100,12 @@ def add_stages(
     if align and not (landscape.has_batchnorm and landscape.batchnorm != "keep"):
         lines.append(repaired)
     if curve:
-        runner.add(*lines, curved)
-        runner.add(training, whole=True)
+        diagnosis.add(*lines, curved)
+        diagnosis.add(training, whole=True)
     else:
-        runner.add(*lines)
-    runner.add(plane, at_most=1024)
-    runner.add(*sharpness.stages(product, rest), at_most=2048)
+        diagnosis.add(*lines)
+    diagnosis.add(plane, at_most=1024)
+    diagnosis.add(*sharpness.stages(product, rest), at_most=2048)
     return line
 
 

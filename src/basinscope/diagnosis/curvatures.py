@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import xarray as xr
@@ -15,7 +14,7 @@ from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
 from basinscope.curvature.spectra import density_of
 from basinscope.curvature.stability import UpdateRule, threshold
 from basinscope.curvature.traces import trace_of
-from basinscope.diagnosis.trees import StageResults
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.errors import BasinscopeError
 from basinscope.findings.points import Advice
 from basinscope.jobs.stages import Allowance, LeftOut
@@ -29,14 +28,16 @@ _STEPS_PER_PROBE = 30
 PLAIN_DESCENT = UpdateRule("plain gradient descent (SGD without momentum)", math.nan, threshold())
 
 
-class HessianAtPoint:
-    """Builds the Hessian on any examples, over the parameters whose gradient can be trusted."""
+class CurvatureAtPoint:
+    """Measures the Hessian at one point. Its graphs are kept from one measurement to the next."""
 
-    def __init__(self, point: NamedWeights, matrix: MatrixOptions, left_out: list[LeftOut]) -> None:
-        self._point, self._matrix, self._left_out = point, matrix, left_out
+    def __init__(self, diagnosis: Diagnosis, point: NamedWeights, matrix: MatrixOptions) -> None:
+        self._diagnosis, self._point, self._matrix = diagnosis, point, matrix
         self._names: list[str] | None = None
+        self._operators: dict[int, Curvature] = {}  # By the number of examples.
 
-    def __call__(self, landscape: Landscape, **options: Any) -> Curvature:
+    def hessian(self, landscape: Landscape, **options: Any) -> Curvature:
+        """On any examples, over the parameters whose gradient can be trusted."""
         chosen: Any = self._matrix | options
         operator, mismatch = where_gradients_hold(
             lambda kept: hessian(landscape, self._point, parameters=kept or self._names, **chosen),
@@ -44,26 +45,13 @@ class HessianAtPoint:
         )
         if mismatch is not None:
             self._names = list(operator.names)
-            self._left_out.append(
-                LeftOut(
-                    f"the curvature of {mismatch.modules}",
-                    "its gradient is not the slope of the loss",
-                )
-            )
+            reason = "its gradient is not the slope of the loss"
+            self._diagnosis.left_out.append(LeftOut(f"the curvature of {mismatch.modules}", reason))
         return operator
-
-
-class CurvatureAtPoint:
-    """Measures the Hessian at one point. Its graphs are kept from one measurement to the next."""
-
-    def __init__(self, landscape: Landscape, build: HessianAtPoint, stages: StageResults) -> None:
-        training = landscape.variant(batchnorm="batch", held_out=False)
-        self._operator = cache(lambda examples: build(training.variant(examples=examples)))
-        self._stages = stages
 
     def release(self) -> None:
         """Free the graphs, to make room for those of other examples."""
-        self._operator.cache_clear()
+        self._operators.clear()
 
     def both_ends(self, allowed: Allowance, saddle_ratio: float) -> xr.Dataset:
         def measure() -> xr.Dataset:
@@ -73,7 +61,7 @@ class CurvatureAtPoint:
             goal = Goal(1, "both" if operator.size > 1 else "largest", tol, floor=1)
             return _eigenvalues(operator, goal, allowed.count)
 
-        return self._stages.measure("eigenvalues", measure)
+        return self._diagnosis.measure("eigenvalues", measure)
 
     def preconditioned(self, allowed: Allowance, scaling: Preconditioner) -> xr.Dataset:
         def measure() -> xr.Dataset:
@@ -81,13 +69,13 @@ class CurvatureAtPoint:
             return _eigenvalues(operator, Goal(tol=1e-2), allowed.count)
 
         title = f"Sharpness as {scaling.rule.name} sees it"
-        return self._stages.measure("preconditioned", measure, title)
+        return self._diagnosis.measure("preconditioned", measure, title)
 
     def measure_layers(self, allowed: Allowance) -> None:
         def measure() -> xr.Dataset:
             return trace_of(self._operator(allowed.examples), products=allowed.count, by_layer=True)
 
-        self._stages.measure("layers", measure)
+        self._diagnosis.measure("layers", measure)
 
     def measure_density(self, allowed: Allowance) -> None:
         def measure() -> xr.Dataset:
@@ -95,7 +83,13 @@ class CurvatureAtPoint:
             probes = max(allowed.count // _STEPS_PER_PROBE, 2)
             return density_of(operator, probes=probes, steps=allowed.count // probes)
 
-        self._stages.measure("density", measure)
+        self._diagnosis.measure("density", measure)
+
+    def _operator(self, examples: int) -> Curvature:
+        if examples not in self._operators:
+            subset = self._diagnosis.training.variant(examples=examples)
+            self._operators[examples] = self.hessian(subset)
+        return self._operators[examples]
 
 
 def rescales(scaling: Preconditioner, names: Sequence[str]) -> bool:
@@ -115,23 +109,22 @@ def users_optimizer(
     given: OptimizerState | None, weights: Weights, model: nn.Module, left_out: list[LeftOut]
 ) -> Preconditioner | None:
     """The optimizer that was passed, or else the one in the checkpoint, if its limit is known."""
-    found: Preconditioner | None
+    path = weights_path(weights)
     if given is not None:
         found = Preconditioner(given, model)
-    else:
-        path = weights_path(weights)
-        state: dict[str, Any] | None = load_optimizer_state(path) if path else None
+    elif path and (state := load_optimizer_state(path)):
         try:
-            found = Preconditioner(state, model) if state else None
+            found = Preconditioner(state, model)
         except BasinscopeError as error:
             left_out.append(LeftOut("the checkpoint's optimizer state", str(error)))
             return None
-    if found is not None and (not found.is_known or not found.ready):
-        left_out.append(
-            LeftOut("advice for your optimizer", "it has no known limit or has taken no step")
-        )
+    else:
         return None
-    return found
+    if found.is_known and found.ready:
+        return found
+    reason = "it has no known limit or has taken no step"
+    left_out.append(LeftOut("advice for your optimizer", reason))
+    return None
 
 
 def advice_for(rule: UpdateRule, eigenvalues: xr.Dataset) -> Advice:

@@ -10,10 +10,9 @@ from basinscope.curvature.preconditioners import OptimizerState
 from basinscope.diagnosis import planning
 from basinscope.diagnosis.curvatures import users_optimizer
 from basinscope.diagnosis.inspection_stages import Inspection
-from basinscope.diagnosis.trees import StageResults
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.findings import verdicts
 from basinscope.jobs.job import RunOptions, run_job
-from basinscope.jobs.runner import Runner
 from basinscope.jobs.stages import LeftOut
 from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.runtime.checks import one_of, positive_number
@@ -105,12 +104,10 @@ def inspect(
     scaling = users_optimizer(optimizer, weights, landscape.model, left_out)
 
     def work(landscape: Landscape) -> xr.DataTree:
-        with (
-            Runner(landscape, time, examples, topics) as runner,
-            StageResults.shown(landscape.job, "inspect") as results,
-        ):
-            runner.left_out += left_out
-            return Inspection(landscape, point, runner, results, limits, scaling, matrix).run()
+        diagnosis = Diagnosis("inspect", landscape, time, examples=examples, topics=topics)
+        diagnosis.left_out += left_out
+        with diagnosis.shown():
+            return Inspection(diagnosis, point, limits, scaling, matrix).run()
 
     options: dict[str, Any] = {"budget": budget, "examples": examples, **given, "method": method}
     options["the optimizer"] = scaling and str(scaling.rule)

@@ -13,7 +13,6 @@ from basinscope.diagnosis import planning
 from basinscope.diagnosis.curvatures import (
     PLAIN_DESCENT,
     CurvatureAtPoint,
-    HessianAtPoint,
     advice_for,
     rescales,
 )
@@ -21,15 +20,13 @@ from basinscope.diagnosis.inspection_summary import inspection_tree
 from basinscope.diagnosis.problems.fixes import RATES
 from basinscope.diagnosis.problems.problem_search import ProblemSearch
 from basinscope.diagnosis.recovery import Recovery, run_batch_size
-from basinscope.diagnosis.trees import StageResults
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.findings import convergence
 from basinscope.findings.convergence import Stationarity
 from basinscope.findings.points import Advice
-from basinscope.jobs.runner import Runner
 from basinscope.jobs.stages import Allowance, Cost, LeftOut, Stage
 from basinscope.linalg.symmetric import NotFiniteError
 from basinscope.objective.gradient_check import GradientMismatchError
-from basinscope.objective.landscape import Landscape
 from basinscope.slices.subspaces import moving_names
 from basinscope.slices.surfaces import surface
 from basinscope.weights.points import NamedWeights
@@ -47,54 +44,49 @@ class Inspection:
 
     def __init__(
         self,
-        landscape: Landscape,
+        diagnosis: Diagnosis,
         point: NamedWeights,
-        runner: Runner,
-        results: StageResults,
         limits: dict[str, Any],
         scaling: Preconditioner | None,
         matrix: MatrixOptions,
     ) -> None:
-        self._landscape, self._point, self._runner = landscape, point, runner
-        self._results, self._scaling = results, scaling
-        self._search = ProblemSearch(landscape, point, results, runner.left_out)
-        self._hessian = HessianAtPoint(point, matrix, runner.left_out)
-        self._curvature = CurvatureAtPoint(landscape, self._hessian, results)
+        self._diagnosis, self._landscape = diagnosis, diagnosis.landscape
+        self._point, self._scaling = point, scaling
+        self._search = ProblemSearch(diagnosis, point)
+        self._curvature = CurvatureAtPoint(diagnosis, point, matrix)
         self._known = replace(Stationarity(loss=nan, threshold=nan), **limits)
         self._has_threshold = "threshold" in limits
         self._advice: Advice | None = None
-        self._is_rescaled = scaling is not None and rescales(scaling, landscape.layout.names)
+        self._is_rescaled = scaling is not None and rescales(scaling, self._landscape.layout.names)
 
     def run(self) -> xr.DataTree:
-        landscape, runner, search = self._landscape, self._runner, self._search
-        alone, patience = landscape.variant(held_out=False), runner.budget.seconds / 200
+        landscape, diagnosis, search = self._landscape, self._diagnosis, self._search
+        alone, patience = landscape.variant(held_out=False), diagnosis.budget.seconds / 200
         cell = landscape.job.remember(
             "seconds per point", lambda: planning.seconds_per_point(alone, self._point, patience)
         )
         try:
             self._add_first_order(cell)
-            runner.run()
+            diagnosis.run()
             if search.fixable:
                 self._add_fixes(cell)
-                runner.run()
+                diagnosis.run()
             if search.is_finite:
                 self._add_curvature(cell)
-                runner.run()
+                diagnosis.run()
         except NotFiniteError as error:
-            used = max(step.examples for step in runner.steps.values())
-            subset = landscape.variant(batchnorm="batch", examples=3 * used, held_out=False)
-            search.explain_not_finite(subset, error)
+            used = max(step.examples for step in diagnosis.steps.values())
+            search.explain_not_finite(diagnosis.training.variant(examples=3 * used), error)
         except GradientMismatchError:  # Of every parameter.
             reason = "no parameter's gradient is the slope of the loss"
-            runner.left_out.append(LeftOut("the curvature and the surface", reason))
-        results = self._results.results
-        return inspection_tree(self._point.name, search, self._known, self._advice, results, runner)
+            diagnosis.left_out.append(LeftOut("the curvature and the surface", reason))
+        return inspection_tree(diagnosis, self._point.name, search, self._known, self._advice)
 
     def _add_first_order(self, cell: float) -> None:
         """`cell` is the time of the loss on one example."""
-        landscape, runner = self._landscape, self._runner
+        landscape, diagnosis = self._landscape, self._diagnosis
         least_curvature = planning.least_curvature(planning.PRODUCT_COST * cell)
-        share = 1.0 if least_curvature > runner.budget.left / 2 else 0.5
+        share = 1.0 if least_curvature > diagnosis.budget.left / 2 else 0.5
         stage = partial(Stage, optional=False, when=lambda: self._search.is_finite)
         sets, passes = 1 if landscape.held_out is None else 2, 12 if landscape.has_batchnorm else 8
         loss = stage(
@@ -121,36 +113,34 @@ class Inspection:
             share=0.4 * share,
             cost=Cost("points", cell, wanted=8, least=3, overhead=13),
         )
-        runner.add(loss)
-        runner.add(problems, at_most=512)
-        runner.add(gradient, at_most=2048)
-        if gradient not in runner.steps:
+        diagnosis.add(loss)
+        diagnosis.add(problems, at_most=512)
+        diagnosis.add(gradient, at_most=2048)
+        if gradient not in diagnosis.steps:
             return
-        part = runner.steps[gradient].examples
-        batch = self._run_batch(part)
-        step = planning.GRADIENT_COST * cell * batch / part
+        part = diagnosis.steps[gradient].examples
         runs = stage(
             "short runs",
             self._try_short_runs,
             topic="convergence",
             share=0.3 * share,
-            cost=Cost("steps", step, wanted=120, least=6, overhead=part / batch),
+            cost=self._run_cost(cell, part, wanted=120, least=6),
         )
-        runner.add(runs, at_most=part, whole=True)
+        diagnosis.add(runs, at_most=part, whole=True)
 
-    def _run_batch(self, part: int) -> int:
-        """The examples in a step of a short run."""
-        data = self._landscape.data
+    def _run_cost(self, cell: float, part: int, **counts: int) -> Cost:
+        """Of the steps of short runs, on parts of so many examples."""
+        data, batch = self._landscape.data, run_batch_size(part)
         if self._landscape.has_batchnorm or not data.divisible:
-            return min(part, data.blocks[0].sizes[0])
-        return run_batch_size(part)
+            batch = min(part, data.blocks[0].sizes[0])
+        step = planning.GRADIENT_COST * cell * batch / part
+        return Cost("steps", step, **counts, overhead=part / batch)
 
     def _add_fixes(self, cell: float) -> None:
         """Each rate is run without a fix, and with about two candidates for each problem."""
         part, search = self._problem_examples, self._search
-        batch, runs = self._run_batch(part), len(RATES) * (1 + 2 * len(search.fixable))
-        step = planning.GRADIENT_COST * cell * batch / part
-        cost = Cost("steps", step, wanted=40, least=20, repeats=runs, overhead=part / batch)
+        runs = len(RATES) * (1 + 2 * len(search.fixable))
+        cost = self._run_cost(cell, part, wanted=40, least=20, repeats=runs)
         fixes = Stage(
             "fixes",
             lambda allowed: search.try_fixes(allowed.examples, allowed.count),
@@ -160,14 +150,15 @@ class Inspection:
             cost=cost,
             optional=cost.seconds(part, cost.least) > planning.ALWAYS_SECONDS,
         )
-        self._runner.add(fixes, at_most=part, whole=True)
+        self._diagnosis.add(fixes, at_most=part, whole=True)
 
     def _add_curvature(self, cell: float) -> None:
-        landscape, runner, curvature = self._landscape, self._runner, self._curvature
+        landscape, diagnosis, curvature = self._landscape, self._diagnosis, self._curvature
         product = planning.PRODUCT_COST * cell
-        if runner.is_asked("convergence", "sharpness", "layers", "density"):
-            training = landscape.variant(batchnorm="batch", held_out=False)
-            timing = partial(planning.seconds_per_product, training, self._hessian, cell)
+        if diagnosis.is_asked("convergence", "sharpness", "layers", "density"):
+            timing = partial(
+                planning.seconds_per_product, diagnosis.training, curvature.hessian, cell
+            )
             product = landscape.job.remember("seconds per product", timing)
         is_costly = planning.least_curvature(product) > planning.ALWAYS_SECONDS
         stage, products = partial(Stage, optional=is_costly), partial(Cost, "products", product)
@@ -191,7 +182,7 @@ class Inspection:
                 cost=products(wanted=30, least=6),
             )
             scaled.append(limit)
-        runner.add(
+        diagnosis.add(
             ends,
             *scaled,
             stage(
@@ -237,12 +228,12 @@ class Inspection:
             share=0.24,
             cost=Cost("points", cell, wanted=700, least=25, overhead=4),
         )
-        runner.add(around, at_most=2048)
+        diagnosis.add(around, at_most=2048)
 
     def _evaluate(self, allowed: Allowance) -> None:
         self._loss_examples = allowed.examples
         subset = self._landscape.variant(examples=allowed.examples)
-        found = self._results.measure("evaluation", lambda: subset.evaluate(self._point))
+        found = self._diagnosis.measure("evaluation", lambda: subset.evaluate(self._point))
         if not isfinite(found["loss"]):  # Nothing else can be measured, so say why.
             self._find_problems(allowed)
 
@@ -252,7 +243,7 @@ class Inspection:
 
     def _try_gradient(self, allowed: Allowance) -> None:
         self._recovery = Recovery(self._landscape, self._point, allowed.examples)
-        self._results.results["descent"] = self._recovery.try_gradient(allowed.count)
+        self._diagnosis.results["descent"] = self._recovery.try_gradient(allowed.count)
 
     def _try_short_runs(self, allowed: Allowance) -> None:
         self._run_steps = allowed.count
@@ -276,8 +267,8 @@ class Inspection:
 
     def _try_negative_curvature(self, allowed: Allowance) -> None:
         self._curvature.release()
-        threshold, steps = self._known.threshold, self._run_steps
-        self._recovery.try_negative_curvature(self._hessian, allowed.count, threshold, steps)
+        hessian, threshold, steps = self._curvature.hessian, self._known.threshold, self._run_steps
+        self._recovery.try_negative_curvature(hessian, allowed.count, threshold, steps)
         self._note_recovery()
 
     def _is_open(self) -> bool:
@@ -286,7 +277,7 @@ class Inspection:
 
     def _try_gauss_newton(self, allowed: Allowance) -> None:
         self._curvature.release()
-        self._recovery.try_gauss_newton(self._hessian, allowed.count)
+        self._recovery.try_gauss_newton(self._curvature.hessian, allowed.count)
         self._note_recovery()
 
     def _note_recovery(self) -> None:
@@ -299,7 +290,7 @@ class Inspection:
             held_apart=recovery.held_apart,
             smallest_elsewhere=recovery.curvature_elsewhere,
         )
-        self._results.results["recovery"] = recovery.result(self._known.threshold)
+        self._diagnosis.results["recovery"] = recovery.result(self._known.threshold)
 
     def _measure_surface(self, allowed: Allowance) -> None:
         landscape, point = self._landscape, self._point
@@ -308,4 +299,4 @@ class Inspection:
         grid = planning.grid_for(allowed.count)
         if not any(point[name].any() for name in moving_names(landscape.layout, point)):
             grid["directions"] = "none"  # Scaled to weights of zero, they would vanish.
-        self._results.measure("surface", lambda: surface(around, point, **grid))
+        self._diagnosis.measure("surface", lambda: surface(around, point, **grid))

@@ -8,7 +8,7 @@ import xarray as xr
 
 from basinscope.diagnosis.problems.layer_table import is_at_chance
 from basinscope.diagnosis.problems.problem_search import ProblemSearch, no_problem_finding
-from basinscope.diagnosis.trees import tree_of
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.findings import convergence, verdicts
 from basinscope.findings.convergence import Stationarity, convergence_finding
 from basinscope.findings.finding import Finding
@@ -18,20 +18,19 @@ from basinscope.findings.problems import Problem
 from basinscope.findings.stability import stability_finding
 from basinscope.findings.summary import scalars_of
 from basinscope.formats.summaries import to_json
-from basinscope.jobs.runner import Runner
 from basinscope.jobs.stages import LeftOut
 
 _ORDER = ("signals", "recovery", "surface", "eigenvalues", "preconditioned", "density", "layers")
 
 
 def inspection_tree(
+    diagnosis: Diagnosis,
     name: str,
     search: ProblemSearch,
     stationarity: Stationarity,
     advice: Advice | None,
-    results: dict[str, xr.Dataset],
-    runner: Runner,
 ) -> xr.DataTree:
+    results = diagnosis.results
     if "signals" in results and "layers" in results:
         by_depth = results["layers"]["trace"].reindex(layer=results["signals"]["layer"])
         results["signals"] = results["signals"].assign(trace=by_depth)
@@ -47,7 +46,7 @@ def inspection_tree(
     if search.is_finite:
         findings.append(loss_finding(results["evaluation"]))
     else:
-        runner.left_out += [LeftOut("all the rest", "it needs a finite loss and gradient")]
+        diagnosis.left_out += [LeftOut("all the rest", "it needs a finite loss and gradient")]
 
     gradient, best = stationarity.trials.get(convergence.GRADIENT), stationarity.best
     summary: dict[str, Any] = {
@@ -63,7 +62,7 @@ def inspection_tree(
     }
     if "branches" in results and not results["branches"].sizes.get("branch"):
         del results["branches"]
-    tree = tree_of("inspect", results, summary, findings, runner, _ORDER)
+    tree = diagnosis.tree(summary, findings, _ORDER)
     tree.attrs["problems"] = to_json(problems, indent=None)
     return tree
 

@@ -12,7 +12,7 @@ from basinscope.basins.distance import functional_distance
 from basinscope.basins.repair import repaired_line, with_fresh_statistics
 from basinscope.basins.symmetry.alignment import Matching, choose_matching, finite_points
 from basinscope.diagnosis.planning import TOLERANCE
-from basinscope.diagnosis.trees import StageResults, titled
+from basinscope.diagnosis.trees import Diagnosis, titled
 from basinscope.errors import BasinscopeError
 from basinscope.findings import verdicts
 from basinscope.findings.paths import Relation
@@ -31,15 +31,14 @@ class Pair:
 
     def __init__(
         self,
-        landscape: Landscape,
-        stages: StageResults,
+        diagnosis: Diagnosis,
         place: str,
         first: NamedWeights,
         second: NamedWeights,
         threshold: float | None,
     ) -> None:
-        landscape = landscape.with_frozen_norms([first, second])
-        self._whole, self._stages, self._place = landscape, stages, place
+        landscape = diagnosis.landscape.with_frozen_norms([first, second])
+        self._whole, self._diagnosis, self._place = landscape, diagnosis, place
         self._landscape = landscape  # On the examples of the lines, once those are known.
         self._first, self._second, self._threshold = first, second, threshold
         self._aligned: NamedWeights | None = None
@@ -142,7 +141,7 @@ class Pair:
         return line(self._landscape, self._first, end, points=points, tolerance=TOLERANCE)
 
     def _measure(self, name: str, compute: Callable[[], xr.Dataset], title: str = "") -> xr.Dataset:
-        self.results[name] = self._stages.measure(self._place + name, compute, title)
+        self.results[name] = self._diagnosis.measure(self._place + name, compute, title)
         return self.results[name]
 
     def _judge(self, stage: str, compute: Callable[[], xr.Dataset], title: str) -> None:

@@ -7,11 +7,10 @@ import xarray as xr
 
 from basinscope.curvature.extremes import describe, population_eigenpairs
 from basinscope.curvature.hessians import hessian
-from basinscope.diagnosis.trees import StageResults
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.errors import BasinscopeError
 from basinscope.jobs.stages import Allowance, Cost, Stage
 from basinscope.linalg.lanczos import Goal
-from basinscope.objective.landscape import Landscape
 from basinscope.weights.points import NamedWeights
 
 _ENDS = ("", "_low", "_high")
@@ -21,14 +20,10 @@ class Sharpness:
     """Results by checkpoint, all on the same groups of examples, with each group's `deviation`."""
 
     def __init__(
-        self,
-        landscape: Landscape,
-        named: list[NamedWeights],
-        results: StageResults,
-        memory: float | None,
+        self, diagnosis: Diagnosis, named: list[NamedWeights], memory: float | None
     ) -> None:
-        self._training = landscape.variant(batchnorm="batch", held_out=False)
-        self._named, self._results, self._memory = named, results, memory
+        self._diagnosis, self._named, self._memory = diagnosis, named, memory
+        self._training = diagnosis.training
         self.plain: dict[str, xr.Dataset] = {}
         self.scale_free: dict[str, xr.Dataset] = {}
 
@@ -67,7 +62,7 @@ class Sharpness:
         found = {}
         for number, point in enumerate(self._named, start=1):
             largest = partial(self._largest, point, allowed, scale_free=False)
-            found[point.name] = self._results.measure(f"sharpness_{number}", largest, "Sharpness")
+            found[point.name] = self._diagnosis.measure(f"sharpness_{number}", largest, "Sharpness")
         self.plain = found
 
     def _measure_scale_free(self, allowed: Allowance) -> None:

@@ -1,4 +1,4 @@
-"""The results of one diagnosis as a tree, with the verdict at its root."""
+"""One call of `inspect` or `compare`: its stages, and their results as a tree."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,71 +10,65 @@ import xarray as xr
 from basinscope.findings.finding import Finding
 from basinscope.formats.summaries import to_json
 from basinscope.jobs.runner import Runner
-from basinscope.objective.base_job import Job
+from basinscope.objective.landscape import Landscape
 from basinscope.objective.provenance import FORMAT_VERSION, KIND
+from basinscope.runtime.timing import Budget
 
 
-class StageResults:
-    """The results of a diagnosis so far. A job stores each, and shows it while unfinished."""
+class Diagnosis(Runner):
+    """A runner whose stages leave `results`. A job stores each, and shows it while unfinished."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, kind: str, landscape: Landscape, budget: Budget, **options: Any) -> None:
+        super().__init__(landscape, budget, **options)
+        self.landscape, self._attributes = landscape, {KIND: kind, "format_version": FORMAT_VERSION}
+        self.training = landscape.variant(batchnorm="batch", held_out=False)
         self.results: dict[str, xr.Dataset] = {}
 
-    @classmethod
     @contextmanager
-    def shown(cls, job: Job, kind: str) -> Iterator["StageResults"]:
-        stages = cls(job)
-
-        def view(running: xr.Dataset | None) -> xr.DataTree | None:
-            results = stages.results | ({} if running is None else {"running": running})
-            root = xr.Dataset(attrs={KIND: kind, "format_version": FORMAT_VERSION})
-            return xr.DataTree.from_dict({"/": root, **results}) if results else None
-
-        with job.showing(view):
-            yield stages
+    def shown(self) -> Iterator[None]:
+        with self, self._job.showing(self._unfinished):
+            yield
 
     def measure(self, name: str, compute: Callable[[], xr.Dataset], title: str = "") -> xr.Dataset:
-        result = self._job.stage(name, compute)
-        self.results[name] = titled(result, title) if title else result
-        self._job.preview()
+        """The leaf of that name, which is computed once."""
+        if name not in self.results:
+            result = self._job.stage(name, compute)
+            self.results[name] = titled(result, title) if title else result
+            self._job.preview()
         return self.results[name]
 
+    def tree(
+        self, summary: Mapping[str, Any], findings: Sequence[Finding], order: Sequence[str]
+    ) -> xr.DataTree:
+        """The finished tree. The leaves named in `order` come first, as they will in a report."""
+        leaves = {key: self.results[key] for key in order if key in self.results} | self.results
+        *findings, last = findings
+        findings.append(replace(last, caveats=[*last.caveats, *self._coverage()]))
+        summary = {KIND: self._attributes[KIND], **summary, "findings": findings}
+        attributes = self._attributes | {
+            "verdict": summary["verdict"],
+            "summary": to_json(summary, indent=None),
+            "plan": to_json(self.record(), indent=None),
+        }
+        return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attributes), **leaves})
 
-def tree_of(
-    kind: str,
-    results: Mapping[str, xr.Dataset],
-    summary: Mapping[str, Any],
-    findings: Sequence[Finding],
-    runner: Runner,
-    order: Sequence[str],
-) -> xr.DataTree:
-    """The finished tree. The leaves named in `order` come first, as they will in a report."""
-    results = {**{key: results[key] for key in order if key in results}, **results}
-    *findings, last = findings
-    findings.append(replace(last, caveats=[*last.caveats, *_coverage(runner)]))
-    attributes = {
-        KIND: kind,
-        "format_version": FORMAT_VERSION,
-        "verdict": summary["verdict"],
-        "summary": to_json({KIND: kind, **summary, "findings": findings}, indent=None),
-        "plan": to_json(runner.record(), indent=None),
-    }
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attributes), **results})
+    def _unfinished(self, running: xr.Dataset | None) -> xr.DataTree | None:
+        leaves = self.results | ({} if running is None else {"running": running})
+        root = xr.Dataset(attrs=self._attributes)
+        return xr.DataTree.from_dict({"/": root, **leaves}) if leaves else None
+
+    def _coverage(self) -> list[str]:
+        """What the budget, or the model, kept out of the measurements."""
+        taken = [step.examples for step in self.steps.values() if step.count]
+        least, most = min(taken), max(taken)
+        used = f"{least:,}" if least == most else f"between {least:,} and {most:,}"
+        caveats = []
+        if least < self.available:
+            caveats.append(f"The measurements used {used} of the {self.available:,} examples.")
+        if self.left_out:
+            caveats.append(f"Left out: {'; '.join(map(str, self.left_out))}.")
+        return caveats
 
 
 def titled(result: xr.Dataset, title: str) -> xr.Dataset:
     return result.assign_attrs(title=title)
-
-
-def _coverage(runner: Runner) -> list[str]:
-    """What the budget, or the model, kept out of the measurements."""
-    taken = [step.examples for step in runner.steps.values() if step.count]
-    least, most = min(taken), max(taken)
-    used = f"{least:,}" if least == most else f"between {least:,} and {most:,}"
-    caveats = []
-    if least < runner.available:
-        caveats.append(f"The measurements used {used} of the {runner.available:,} examples.")
-    if runner.left_out:
-        caveats.append(f"Left out: {'; '.join(map(str, runner.left_out))}.")
-    return caveats

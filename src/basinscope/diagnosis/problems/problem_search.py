@@ -11,7 +11,7 @@ from basinscope.diagnosis.checks import not_finite
 from basinscope.diagnosis.problems.check import Check, Symptom, all_checks
 from basinscope.diagnosis.problems.fixes import FixTrials
 from basinscope.diagnosis.problems.subject import Subject
-from basinscope.diagnosis.trees import StageResults
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.errors import BasinscopeError, brief
 from basinscope.findings.finding import Finding
 from basinscope.findings.problems import Problem, TriedFix, layers_in_words, trial_in_words
@@ -27,15 +27,8 @@ from basinscope.weights.points import NamedWeights
 class ProblemSearch:
     """The problems at one point. A job keeps what the checks find and what the fixes gain."""
 
-    def __init__(
-        self,
-        landscape: Landscape,
-        point: NamedWeights,
-        stages: StageResults,
-        left_out: list[LeftOut],
-    ) -> None:
-        self._landscape, self._point = landscape, point
-        self._stages, self._left_out = stages, left_out
+    def __init__(self, diagnosis: Diagnosis, point: NamedWeights) -> None:
+        self._diagnosis, self._point = diagnosis, point
         self._found: dict[Check, Symptom] = {}
         self.is_complete = False
 
@@ -51,20 +44,20 @@ class ProblemSearch:
 
     def run(self, loss_examples: int, examples: int) -> None:
         """The loss on `loss_examples`, and the checks on `examples`."""
-        subject = Subject(self._landscape, self._point, self._stages, loss_examples, examples)
+        subject = Subject(self._diagnosis, self._point, loss_examples, examples)
         for check in all_checks():
             if self.is_finite and (symptom := subject.symptom(check)):
                 self._found[check] = symptom
         for reason, kinds in subject.failures.items():
             names = listed([f'"{kind}"' for kind in kinds], len(kinds))
-            self._left_out.append(LeftOut(f"the check for {names}", reason))
+            self._diagnosis.left_out.append(LeftOut(f"the check for {names}", reason))
         self.is_complete = not subject.failures
 
     @torch.inference_mode(False)
     def try_fixes(self, examples: int, steps: int) -> None:
         """In runs of `steps`, on three parts of `examples` each."""
-        training = self._landscape.variant(batchnorm="batch", held_out=False)
-        loss = float(self._stages.results["evaluation"]["loss"])
+        training = self._diagnosis.training
+        loss = float(self._diagnosis.results["evaluation"]["loss"])
         trials = FixTrials(Parts.dealt(training, examples), self._point, loss, steps)
 
         def fields(check: Check) -> dict[str, Any]:
@@ -75,7 +68,8 @@ class ProblemSearch:
             try:
                 stored = training.job.remember(f"fix of {check.kind}", partial(fields, check))
             except (BasinscopeError, *UNSUPPORTED) as error:
-                self._left_out.append(LeftOut(f'the fix for "{check.kind}"', brief(error)))
+                name = f'the fix for "{check.kind}"'
+                self._diagnosis.left_out.append(LeftOut(name, brief(error)))
             else:
                 tried = TriedFix(**stored) if stored else None
                 self._found[check] = replace(self._found[check], tried=tried)
@@ -111,7 +105,7 @@ class ProblemSearch:
 
     def _details(self, seen: Symptom) -> list[str]:
         sentences = [seen.detail] if seen.detail else []
-        if (signals := self._stages.results.get("signals")) is not None:
+        if (signals := self._diagnosis.results.get("signals")) is not None:
             traces = abs(signals["trace"])
             there, total = float(traces[signals["layer"].isin(seen.where)].sum()), traces.sum()
             if there > total / 2:

@@ -11,7 +11,7 @@ from basinscope.curvature.second_order.differentiable import twice_differentiabl
 from basinscope.diagnosis.problems.check import Check, Symptom
 from basinscope.diagnosis.problems.observed_pass import ObservedPass, batches_within, observed_pass
 from basinscope.diagnosis.problems.signals import signals
-from basinscope.diagnosis.trees import StageResults
+from basinscope.diagnosis.trees import Diagnosis
 from basinscope.errors import BasinscopeError, brief
 from basinscope.findings.problems import TriedFix
 from basinscope.objective.gradient_check import GradientMismatchError
@@ -24,15 +24,11 @@ class Subject:
     """One point of a landscape. `evaluated` has the loss's examples, and `subset` the checks'."""
 
     def __init__(
-        self,
-        landscape: Landscape,
-        point: NamedWeights,
-        stages: StageResults,
-        loss_examples: int,
-        examples: int,
+        self, diagnosis: Diagnosis, point: NamedWeights, loss_examples: int, examples: int
     ) -> None:
-        self.landscape, self.point, self._stages = landscape, point, stages
-        self.measure = stages.measure  # For a result that becomes a leaf of the tree.
+        self.landscape = landscape = diagnosis.landscape
+        self.point, self._leaves = point, diagnosis.results
+        self.measure = diagnosis.measure  # For a result that becomes a leaf of the tree.
         self.evaluated = landscape.variant(examples=loss_examples)
         self.subset = landscape.variant(examples=examples, held_out=False)
         self.evaluation = self.measure("evaluation", lambda: self.evaluated.evaluate(point))
@@ -76,9 +72,9 @@ class Subject:
         if (stored := job.recall(key)) is not None:
             tried = TriedFix(**stored["tried"]) if stored.get("tried") else None
             return replace(Symptom(**stored), tried=tried) if stored else None
-        leaves = len(self._stages.results)
+        leaves = len(self._leaves)
         symptom = check.find(self)
         # One that measured a leaf runs again on resuming, which puts the stored leaf in the tree.
-        if len(self._stages.results) == leaves:
+        if len(self._leaves) == leaves:
             job.record(key, asdict(symptom) if symptom else {})
         return symptom
