@@ -5,12 +5,11 @@ import math
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.figure import FigureBase
 
 from basinscope.findings.alarms import Alarm, alarms_of, signals_of
 from basinscope.findings.words import listed, percent
 from basinscope.reporting import style
-from basinscope.reporting.heat import Heights, add_colour_bar
+from basinscope.reporting.heat import Heights, draw_cells
 from basinscope.reporting.panel import Panel, Table
 
 _MARKS = {
@@ -38,8 +37,7 @@ def _loss_panel(result: xr.Dataset, signals: xr.Dataset, alarms: list[Alarm]) ->
     loss = style.finite((signals if given else result)["loss"])
     highest = style.finite(signals["highest_loss"]) if given else loss
 
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
+    def draw(axes: Axes) -> None:
         axes.plot(steps, loss, lw=1.2, marker="o", ms=0 if given else 3)
         style.band(axes, steps, loss, highest, style.BLUE)
         style.scale_for(axes, [loss, highest])
@@ -82,15 +80,9 @@ def _map_panel(signals: xr.Dataset, alarms: list[Alarm]) -> Panel:
     middle = float(typical.median())
     shown = ratios.where(ratios > 0).clip(middle / _DECADES, max(1, middle * 10))
 
-    def draw(figure: FigureBase) -> None:
-        axes, heights = style.dress(figure.subplots()), Heights(shown)
-        axes.grid(False)
-        axes.set_facecolor(style.MISSING)
-        rows = np.arange(len(layers) + 1) - 0.5
-        cells = axes.pcolormesh(
-            style.edges(steps), rows, heights.shown, cmap=style.COLOUR_MAP, rasterized=True
-        )
-        add_colour_bar(axes, cells, heights, "update ÷ weights")
+    def draw(axes: Axes) -> None:
+        borders = style.edges(steps), np.arange(len(layers) + 1) - 0.5
+        draw_cells(axes, Heights(shown), "update ÷ weights", *borders, rasterized=True)
         for alarm in alarms:
             colour, marker = _MARKS[alarm.kind]
             places = [layers.index(name) for name in alarm.where if name in layers]
@@ -98,7 +90,7 @@ def _map_panel(signals: xr.Dataset, alarms: list[Alarm]) -> Panel:
             axes.plot(at, places, marker, color=colour, mec="white", ms=6, clip_on=False)
         named = range(0, len(layers), math.ceil(len(layers) / _MOST_NAMES))
         axes.set_yticks(named, [style.literal(layers[i], 22) for i in named], fontsize=8.5)
-        axes.set(xlabel="step", ylabel="layer", ylim=rows[[-1, 0]])
+        axes.set(xlabel="step", ylabel="layer", ylim=(len(layers) - 0.5, -0.5))
         axes.locator_params(axis="x", integer=True)
 
     fastest = int(np.argmax(typical.values))

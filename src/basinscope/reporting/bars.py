@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.figure import FigureBase
 
 from basinscope.findings.words import matrix_name, number, percent, with_error
 from basinscope.reporting import style
@@ -36,14 +35,12 @@ def bars_panel(title: str, reading: str, groups: list[Group], table: Table | Non
     """Groups of bars, one above the other."""
     rows = [len(group.bars) for group in groups]
 
-    def draw(figure: FigureBase) -> None:
-        column = figure.subplots(
-            len(groups), height_ratios=rows, squeeze=False, gridspec_kw={"hspace": 0.08}
-        )
-        for axes, group in zip(column[:, 0], groups, strict=True):
-            _draw_group(style.dress(axes), group)
+    def draw(*column: Axes) -> None:
+        for axes, group in zip(column, groups, strict=True):
+            _draw_group(axes, group)
 
-    return Panel(title, reading, draw, 0.65 * len(groups) + 0.28 * sum(rows), table)
+    layout = {"nrows": len(rows), "height_ratios": rows, "gridspec_kw": {"hspace": 0.08}}
+    return Panel(title, reading, draw, 0.65 * len(groups) + 0.28 * sum(rows), table, layout=layout)
 
 
 def population_bar(result: xr.Dataset, label: str, name: str = "population") -> Bar:

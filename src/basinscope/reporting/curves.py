@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.figure import FigureBase
 
 from basinscope.findings.words import number, with_error
 from basinscope.objective.provenance import options_of
@@ -84,10 +83,7 @@ def curve_panel(
     result = result.sortby(dim)
     has_accuracy = "accuracy" in result and bool(np.isfinite(result["accuracy"]).any())
 
-    def draw(figure: FigureBase) -> None:
-        ratios = [2.6, 1] if has_accuracy else [1]
-        column = figure.subplots(len(ratios), sharex=True, height_ratios=ratios, squeeze=False)
-        top, bottom = style.dress(column[0, 0]), style.dress(column[-1, 0])
+    def draw(top: Axes, bottom: Axes | None = None) -> None:
         _draw_losses(top, result, str(dim))
         decorate(top)
         if (places := result.get(f"anchor_{dim}")) is not None:
@@ -97,11 +93,12 @@ def curve_panel(
             )
             style.mark_points(top, places, losses, names(result), on_curve=True)
         style.legend(top, ncols=4)
-        if has_accuracy:
+        if bottom:
             _draw_accuracies(bottom, result, str(dim))
-        bottom.set_xlabel(label)
+        (bottom or top).set_xlabel(label)
 
-    return Panel(title, loss_sentence(result, clause), draw, 4.1 if has_accuracy else 3.7)
+    layout = {"nrows": 2, "sharex": True, "height_ratios": [2.6, 1]} if has_accuracy else {}
+    return Panel(title, loss_sentence(result, clause), draw, 4.1 if layout else 3.7, layout=layout)
 
 
 def loss_range(result: xr.Dataset) -> str:

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.figure import FigureBase
 from matplotlib.ticker import LogLocator
 
 from basinscope.findings.words import number, percent
@@ -39,10 +38,9 @@ def depth_panels(result: xr.Dataset) -> list[Panel]:
         if (shown := {k: v for k, v in variables.items() if _is_known(result, k, label)})
     }
 
-    def draw(figure: FigureBase) -> None:
-        column = figure.subplots(len(rows), sharex=True, squeeze=False)[:, 0]
+    def draw(*column: Axes) -> None:
         for axes, (label, variables) in zip(column, rows.items(), strict=True):
-            _draw_row(style.dress(axes), result, label, variables)
+            _draw_row(axes, result, label, variables)
         places = np.unique(np.linspace(0, len(layers) - 1, _MOST_NAMES).round().astype(int))
         labels = [style.literal(layers[place], 22) for place in places if layers]
         slant = {"rotation": 35, "ha": "right"} if sum(map(len, labels)) > 36 else {}
@@ -52,7 +50,8 @@ def depth_panels(result: xr.Dataset) -> list[Panel]:
     table = table_along(result, "layer", "Table by depth", _COLUMNS)
     others = ", gradients and curvature" if "curvature" in rows else " and gradients"
     title = f"Activations{others} by depth"
-    return [Panel(title, _reading(result, layers), draw, max(1.1 * len(rows) + 1, 3.7), table)]
+    height, layout = max(1.1 * len(rows) + 1, 3.7), {"nrows": len(rows), "sharex": True}
+    return [Panel(title, _reading(result, layers), draw, height, table, layout=layout)]
 
 
 def _is_known(result: xr.Dataset, variable: str, row: str) -> bool:

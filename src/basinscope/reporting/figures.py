@@ -4,8 +4,7 @@ import base64
 import io
 import re
 import textwrap
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from matplotlib.figure import Figure, FigureBase
@@ -85,7 +84,7 @@ def bare_figure(panel: Panel) -> Figure:
     """A panel without its words, for a page that sets them itself."""
     with plain_text():
         figure = style.blank_figure((style.SIZE[0], panel.height))
-        panel.draw(figure)
+        panel.draw_on(figure)
     return figure
 
 
@@ -98,12 +97,9 @@ def svg_text(figure: Figure) -> str:
     return buffer.getvalue()
 
 
-@contextmanager
-def plain_text(settings: dict[str, Any] | None = None) -> Iterator[None]:
+def plain_text(settings: dict[str, Any] | None = None) -> AbstractContextManager[None]:
     """Set aside, for a moment, the user's settings that would hand names to TeX."""
-    ours: Any = {"text.usetex": False, "text.parse_math": True, **(settings or {})}
-    with drawing_settings(ours):
-        yield
+    return drawing_settings({"text.usetex": False, "text.parse_math": True, **(settings or {})})
 
 
 def _lines(panel: Panel) -> tuple[list[str], list[str]]:
@@ -117,7 +113,7 @@ def _height_with_words(panel: Panel) -> float:
 def _draw_with_words(panel: Panel, figure: FigureBase) -> None:
     title, reading = ("\n".join(lines) for lines in _lines(panel))
     figure.set_facecolor("white")
-    panel.draw(figure)
+    panel.draw_on(figure)
     left: dict[str, Any] = {"x": 0.015, "ha": "left", "parse_math": False}
     figure.suptitle(title, color=style.INK, fontsize=12, fontweight="bold", **left)
     figure.supxlabel(reading, color=style.MUTED, fontsize=9.5, **left)

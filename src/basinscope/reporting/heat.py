@@ -1,10 +1,11 @@
 """Heat maps: one quantity over a grid, in colour."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.collections import Collection
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from basinscope.reporting import style
@@ -49,32 +50,31 @@ class Heights:
 
 
 def draw_heat(axes: Axes, values: xr.DataArray, label: str) -> None:
-    """Filled contours and a colour bar. A grid with gaps is drawn cell by cell, the gaps grey."""
+    """Filled contours and a colour bar. A grid with gaps is drawn cell by cell."""
     values = values.sortby(list(values.dims))
     y, x = (values[dim].values.astype(float) for dim in values.dims)
     heights = Heights(values)
-    axes.grid(False)
-    colours: Collection
     if heights.flat or min(values.shape) < 2 or np.isnan(heights.shown).any():
-        axes.set_facecolor(style.MISSING)
         margin = max(abs(heights.low), 1) if heights.flat else 0
-        colours = axes.pcolormesh(
-            style.edges(x),
-            style.edges(y),
-            heights.shown,
-            cmap=style.COLOUR_MAP,
-            vmin=heights.low - margin,
-            vmax=heights.high + margin,
-            rasterized=True,
-        )
-    else:
-        levels = np.linspace(heights.low, heights.high, _BANDS + 1)
-        colours = axes.contourf(x, y, heights.shown, levels, cmap=style.COLOUR_MAP)
-        colours.set(edgecolor="face", linewidth=0.4)  # else vector formats show seams
-    add_colour_bar(axes, colours, heights, label)
+        limits = {"vmin": heights.low - margin, "vmax": heights.high + margin}
+        draw_cells(axes, heights, label, style.edges(x), style.edges(y), rasterized=True, **limits)
+        return
+    axes.grid(False)
+    levels = np.linspace(heights.low, heights.high, _BANDS + 1)
+    colours = axes.contourf(x, y, heights.shown, levels, cmap=style.COLOUR_MAP)
+    colours.set(edgecolor="face", linewidth=0.4)  # else vector formats show seams
+    _add_colour_bar(axes, colours, heights, label)
 
 
-def add_colour_bar(axes: Axes, colours: ScalarMappable, heights: Heights, label: str) -> None:
+def draw_cells(axes: Axes, heights: Heights, label: str, *borders: np.ndarray, **look: Any) -> None:
+    """A colour for each cell, grey where it has no value, and a colour bar."""
+    axes.grid(False)
+    axes.set_facecolor(style.MISSING)
+    cells = axes.pcolormesh(*borders, heights.shown, cmap=style.COLOUR_MAP, **look)
+    _add_colour_bar(axes, cells, heights, label)
+
+
+def _add_colour_bar(axes: Axes, colours: ScalarMappable, heights: Heights, label: str) -> None:
     """The key to colours that stand for `heights`, labelled with the values themselves."""
     if heights.empty:
         style.note(axes, "no finite value")

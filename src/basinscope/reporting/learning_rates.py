@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.figure import FigureBase
 from matplotlib.ticker import LogLocator
 
 from basinscope.findings.learning_rates import blew_up, learning_rate_finding, noise_scale_finding
@@ -16,8 +15,7 @@ _COLUMNS = {"trial_rate": "rate", "trial_steps": "steps", "trial_loss": "loss"}
 
 
 def learning_rate_panels(result: xr.Dataset) -> list[Panel]:
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
+    def draw(axes: Axes) -> None:
         axes.set(xscale="log", xlabel="peak learning rate", ylabel="loss on other examples")
         _draw_trials(axes, result)
         _draw_marks(axes, result)
@@ -70,8 +68,7 @@ def _draw_marks(axes: Axes, result: xr.Dataset) -> None:
 def noise_scale_panels(result: xr.Dataset) -> list[Panel]:
     scale, low, high = (scalar(result, f"noise_scale{end}") for end in ("", "_low", "_high"))
 
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
+    def draw(axes: Axes) -> None:
         known = [each for each in (scale, low, high) if 0 < each < np.inf]
         sizes = np.geomspace(1, 30 * max([1, *known]), 100)
         axes.set(xscale="log", xlabel="batch size", ylabel="gain of a step, against a full batch")

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.figure import FigureBase
 
 from basinscope.findings.words import number, percent
 from basinscope.objective.provenance import options_of
@@ -49,8 +48,7 @@ def surface_panels(result: xr.Dataset) -> list[Panel]:
 
 
 def trajectory_panels(result: xr.Dataset) -> list[Panel]:
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
+    def draw(axes: Axes) -> None:
         if "loss" in result:
             draw_heat(axes, result["loss"], "loss in the plane")
             _dot_measured(axes, result)
@@ -99,9 +97,8 @@ def axis_labels(result: xr.Dataset) -> dict[str, str]:
     return {str(dim): str(dim) for dim in result.dims} | {"alpha": "α", "beta": "β"}
 
 
-def _map_of(result: xr.Dataset, values: xr.DataArray, label: str) -> Callable[[FigureBase], None]:
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
+def _map_of(result: xr.Dataset, values: xr.DataArray, label: str) -> Callable[[Axes], None]:
+    def draw(axes: Axes) -> None:
         labels = axis_labels(result)
         if values.ndim == 1:
             axes.plot(values[values.dims[0]], style.finite(values), marker="o", ms=3)
@@ -177,8 +174,7 @@ def _checkpoint_panel(result: xr.Dataset) -> Panel:
     true = style.finite(result["checkpoint_loss"])
     order = np.arange(1, len(true) + 1)
 
-    def draw(figure: FigureBase) -> None:
-        top, bottom = map(style.dress, figure.subplots(2, sharex=True, height_ratios=[2, 1]))
+    def draw(top: Axes, bottom: Axes) -> None:
         top.plot(order, true, marker="o", ms=3.5)
         style.scale_for(top, true)
         top.set_ylabel("true loss")
@@ -193,4 +189,5 @@ def _checkpoint_panel(result: xr.Dataset) -> Panel:
             f"The lowest loss is {number(true[best])}, at {names(result, 'checkpoint')[best]}; "
             f"no checkpoint lies more than {number(result['off_plane'].max())} off the plane."
         )
-    return Panel("Loss of each checkpoint", reading, draw, _HEIGHT)
+    layout = {"nrows": 2, "sharex": True, "height_ratios": [2, 1]}
+    return Panel("Loss of each checkpoint", reading, draw, _HEIGHT, layout=layout)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.figure import FigureBase
 
 from basinscope.findings.merges import metric_of
 from basinscope.findings.words import number, percent
@@ -35,8 +34,7 @@ def _candidates(result: xr.Dataset) -> Panel:
     gain, low, high = (float(result[f"gain{end}"]) for end in ("", "_low", "_high"))
     methods = list(dict.fromkeys(result["method"].values))
 
-    def draw(figure: FigureBase) -> None:
-        above, below = map(style.dress, figure.subplots(2, height_ratios=[len(methods), 1.3]))
+    def draw(above: Axes, below: Axes) -> None:
         _draw_scores(above, result, methods)
         above.set_xlabel(f"{style.literal(name)} in the search")
         scale = 100 if form is percent else 1
@@ -55,7 +53,8 @@ def _candidates(result: xr.Dataset) -> Panel:
         f"{difference(low)} and {difference(high)}."
     )
     table = table_along(result, "candidate", "Every candidate", {"score": name})
-    return Panel("The search for the best merge", reading, draw, 1.9 + 0.27 * len(methods), table)
+    height, layout = 1.9 + 0.27 * len(methods), {"nrows": 2, "height_ratios": [len(methods), 1.3]}
+    return Panel("The search for the best merge", reading, draw, height, table, layout=layout)
 
 
 def _draw_scores(axes: Axes, result: xr.Dataset, methods: list[str]) -> None:
@@ -96,8 +95,7 @@ def _trade_off(result: xr.Dataset) -> Panel:
         ("best merge", merge, {"color": style.GREEN, "ms": 8}),
     ]
 
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
+    def draw(axes: Axes) -> None:
         for width, (label, rows, look) in zip((0.6, 1.2, 2.5), groups, strict=True):
             if len(tasks) == 2:
                 axes.plot(*scores[rows].T, "o", label=label, mew=0, **look | {"ms": look["ms"] + 2})
@@ -136,11 +134,10 @@ def _recipe(result: xr.Dataset) -> Panel:
     ingredients, layers = names(result, "ingredient"), names(result, "layer")
     reach = np.quantile(np.abs(values), 0.98)  # One extreme cell would wash the others out.
 
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
+    def draw(axes: Axes) -> None:
         axes.grid(False)
         cells = axes.pcolormesh(values, cmap="RdBu", vmin=-reach, vmax=reach)
-        bar = figure.colorbar(cells, ax=axes, extend="both")
+        bar = axes.figure.colorbar(cells, ax=axes, extend="both")
         bar.set_label("coefficient", color=style.INK)
         bar.ax.tick_params(color=style.MUTED, labelcolor=style.INK)
         for axis, labels, turn in ((axes.yaxis, ingredients, 0), (axes.xaxis, layers, 90)):

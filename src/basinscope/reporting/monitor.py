@@ -1,10 +1,8 @@
 """Figures of what a `Monitor` recorded during training."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
-from matplotlib.figure import FigureBase
+from matplotlib.axes import Axes
 
 from basinscope.findings.alarms import SHARPNESS_NOTE
 from basinscope.findings.words import number, percent
@@ -22,8 +20,8 @@ def monitor_panels(result: xr.Dataset) -> list[Panel]:
     return [*alarm_panels(result), _sharpness_panel(result), _progress_panel(result)]
 
 
-def _draw_nothing(figure: FigureBase) -> None:
-    style.note(style.dress(figure.subplots()), "not measured")
+def _draw_nothing(axes: Axes) -> None:
+    style.note(axes, "not measured")
 
 
 def _sharpness_panel(result: xr.Dataset) -> Panel:
@@ -36,12 +34,10 @@ def _sharpness_panel(result: xr.Dataset) -> Panel:
     low, high = (style.finite(result.get(f"population_{end}", np.nan)) for end in ("low", "high"))
     has_interval = np.isfinite(low).any()
 
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
+    def draw(axes: Axes) -> None:
         axes.plot(steps, sharpness, marker="o", ms=3 if len(steps) <= 101 else 0, label="sharpness")
         if has_interval:
-            band: Any = {"color": style.BLUE, "alpha": 0.18, "linewidth": 0}
-            axes.fill_between(steps, low, high, label="95%, on all such data", **band)
+            style.band(axes, steps, low, high, style.BLUE, label="95%, on all such data")
         else:
             error = style.finite(result["sharpness_error"])
             style.band(axes, steps, sharpness - error, sharpness + error, style.BLUE)
@@ -69,11 +65,10 @@ def _sharpness_panel(result: xr.Dataset) -> Panel:
 
 
 def _progress_panel(result: xr.Dataset) -> Panel:
-    def draw(figure: FigureBase) -> None:
-        column = figure.subplots(len(_PROGRESS), sharex=True)
+    def draw(*column: Axes) -> None:
         for axes, (name, label) in zip(column, _PROGRESS.items(), strict=True):
             values = style.finite(result[name])
-            style.dress(axes).plot(result["step"], values, marker="o", ms=2.5)
+            axes.plot(result["step"], values, marker="o", ms=2.5)
             style.scale_for(axes, values)
             axes.set_ylabel(label)
         axes.set_xlabel("step")
@@ -83,7 +78,8 @@ def _progress_panel(result: xr.Dataset) -> Panel:
         f"By step {int(result['step'][-1]):,} the loss {_change(result['loss'])}, and the weights "
         f"are {number(result['distance'][-1])} from their start."
     )
-    return Panel("Progress of training", reading, draw, 4.1)
+    layout = {"nrows": len(_PROGRESS), "sharex": True}
+    return Panel("Progress of training", reading, draw, 4.1, layout=layout)
 
 
 def _change(values: xr.DataArray) -> str:

@@ -2,12 +2,12 @@
 
 import numpy as np
 import xarray as xr
-from matplotlib.figure import FigureBase
+from matplotlib.axes import Axes
 
 from basinscope.findings.words import number, percent
 from basinscope.reporting import style
 from basinscope.reporting.bars import Bar, Group, bars_panel
-from basinscope.reporting.heat import Heights, add_colour_bar
+from basinscope.reporting.heat import Heights, draw_cells
 from basinscope.reporting.panel import Z_95, Panel, names, scalar, table_along
 
 _ROLES = {"parent": style.BLUE, "stage": style.MUTED, "merged": style.GREEN}
@@ -93,12 +93,8 @@ def barrier_matrix_panels(result: xr.Dataset) -> list[Panel]:
     pairs = np.eye(len(rows), len(columns)) == 0
     heights = Heights(barriers.where(pairs))
 
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
-        axes.grid(False)
-        axes.set_facecolor(style.MISSING)
-        cells = axes.pcolormesh(heights.shown, cmap=style.COLOUR_MAP, edgecolor="white", lw=1)
-        add_colour_bar(axes, cells, heights, "barrier")
+    def draw(axes: Axes) -> None:
+        draw_cells(axes, heights, "barrier", edgecolor="white", lw=1)
         numbered = [f"{style.literal(name, 20)} ({i + 1})" for i, name in enumerate(rows)]
         axes.set_yticks(np.arange(len(rows)) + 0.5, numbered)
         axes.set_xticks(np.arange(len(columns)) + 0.5, [str(i + 1) for i in range(len(columns))])

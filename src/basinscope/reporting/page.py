@@ -73,7 +73,9 @@ def report(
     given = _listed(results)
     files = [each for each in given if isinstance(each, str | os.PathLike)]
     require_replaceable(path, REPORT, overwrite=overwrite, inputs=files)
-    loaded = _loaded(given)
+    loaded = [load(each) if isinstance(each, str | os.PathLike) else each for each in given]
+    for result in loaded:
+        require_result(result, "report")
     is_ours = findings is None
     panels = [panel for result in loaded for panel in panels_of(result, in_words=is_ours)]
     panels.sort(key=lambda panel: panel.height < style.SIZE[1])  # short cards pair up at the end
@@ -89,13 +91,13 @@ def report(
         cards += [_card(bare_figure(panel), **vars(panel)) for panel in track(panels, "drawing")]
         # Findings that were given, or those of several results, may not begin with an answer.
         has_answer = (is_ours and len(loaded) == 1) or any(each.action for each in findings[:1])
-        words = {"findings": findings, "opening": Opening.of(findings if has_answer else [])}
         page = _render(
             loaded,
             title=title or _title(loaded),
             cards=cards,
             caveats=caveats_of(findings),
-            **words,
+            findings=findings,
+            opening=Opening.of(findings if has_answer else []),
         )
         temporary.write_text(page, encoding="utf-8", errors="replace")
 
@@ -104,13 +106,6 @@ def _listed(results: Any) -> list[Any]:
     if isinstance(results, Result | str | os.PathLike | dict) or not isinstance(results, Iterable):
         return [results]
     return list(results)
-
-
-def _loaded(results: list[Any]) -> list[Result]:
-    loaded = [load(each) if isinstance(each, str | os.PathLike) else each for each in results]
-    for result in loaded:
-        require_result(result, "report")
-    return loaded
 
 
 def _title(results: Sequence[Result]) -> str:

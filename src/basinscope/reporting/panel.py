@@ -1,8 +1,8 @@
 """A panel is one picture and the sentence that reads it. Each kind of result gives a few."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import xarray as xr
 from matplotlib.figure import FigureBase
 
 from basinscope.findings.words import number, percent
-from basinscope.reporting.style import SIZE, shortened
+from basinscope.reporting.style import SIZE, dress, shortened
 
 Z_95 = 1.96  # standard errors on each side of a 95% interval
 
@@ -25,14 +25,21 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class Panel:
-    """What to draw, and what to say about it. All text is plain, never markup."""
+    """What to draw, and what to say about it. All text is plain, never markup.
+
+    `draw` is given the axes that `subplots(**layout)` makes, from the top down.
+    """
 
     title: str
     reading: str
-    draw: Callable[[FigureBase], None]
+    draw: Callable[..., None]
     height: float = SIZE[1]
     table: Table | None = None
     subject: str = ""  # the weights that were measured, and on how many examples
+    layout: Mapping[str, Any] = field(default_factory=dict)
+
+    def draw_on(self, figure: FigureBase) -> None:
+        self.draw(*map(dress, figure.subplots(squeeze=False, **self.layout).flat))
 
 
 def subject_of(result: xr.Dataset) -> str:

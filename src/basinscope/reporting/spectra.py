@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import xarray as xr
-from matplotlib.figure import FigureBase
+from matplotlib.axes import Axes
 
 from basinscope.findings.words import matrix_name, number, percent
 from basinscope.objective.provenance import options_of
@@ -32,12 +32,11 @@ _COLUMNS = {
 _DRAWN = ("max_eigenvalue", "min_eigenvalue", "dominant", "trace")  # the first that is there
 
 
-def ranked(eigenvalues: xr.DataArray) -> Callable[[FigureBase], None]:
+def ranked(eigenvalues: xr.DataArray) -> Callable[[Axes], None]:
     """Draws many eigenvalues in their order."""
     values = style.finite(eigenvalues)
 
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
+    def draw(axes: Axes) -> None:
         ranks = np.arange(1, len(values) + 1)
         # In a long spectrum, dots for the ends and a line for the bulk.
         axes.plot(ranks, values, marker="o", ms=3, markevery=np.minimum(ranks, ranks[::-1]) <= 30)
@@ -65,8 +64,7 @@ def density_panels(result: xr.Dataset) -> list[Panel]:
     x, density = result["eigenvalue"].values, style.finite(result["density"])
     single = scalar(result, "single_eigenvalue_height")
 
-    def draw(figure: FigureBase) -> None:
-        axes = style.dress(figure.subplots())
+    def draw(axes: Axes) -> None:
         axes.set(xlabel="eigenvalue", ylabel="density, with 95% band")
         if not (density > 0).any():
             style.note(axes, "no finite density")

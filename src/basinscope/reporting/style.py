@@ -115,9 +115,11 @@ def percent_tick(share: float, _position: float) -> str:
     return f"{round(100 * share, 6):g}%"
 
 
-def band(axes: Axes, x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str) -> None:
+def band(
+    axes: Axes, x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str, **look: Any
+) -> None:
     """Shade an interval around a curve."""
-    axes.fill_between(x, finite(low), finite(high), color=colour, alpha=0.18, linewidth=0)
+    axes.fill_between(x, finite(low), finite(high), color=colour, alpha=0.18, linewidth=0, **look)
 
 
 def legend(axes: Axes, **options: Any) -> None:
