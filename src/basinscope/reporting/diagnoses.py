@@ -43,7 +43,7 @@ def depth_panels(result: xr.Dataset) -> list[Panel]:
             _draw_row(axes, result, label, variables)
         places = np.unique(np.linspace(0, len(layers) - 1, _MOST_NAMES).round().astype(int))
         labels = [style.literal(layers[place], 22) for place in places if layers]
-        slant = {"rotation": 35, "ha": "right"} if sum(map(len, labels)) > 36 else {}
+        slant: Any = {"rotation": 35, "ha": "right"} if sum(map(len, labels)) > 36 else {}
         column[-1].set_xticks(places[: len(labels)], labels, fontsize=9, **slant)
         column[-1].set_xlabel("layers, in the order in which they run")
 

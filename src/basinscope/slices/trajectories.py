@@ -52,10 +52,8 @@ def trajectory(
         The model, its loss and its data.
     checkpoints
         Three or more: a list of paths, state dicts or modules, a folder, or a pattern of names.
-    points
-        How many points to evaluate on each axis: one number, or one for x and one for y.
-    margin
-        How far the grid reaches beyond the projected checkpoints, as a share of their extent.
+    points, margin
+        The points on each axis, and the room around the projected checkpoints, as in `plane`.
     tolerance
         If given, points are interpolated where that stays within this relative error, as in `line`.
     **run

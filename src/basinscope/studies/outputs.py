@@ -11,7 +11,8 @@ from basinscope.formats.summaries import to_json, write_json
 from basinscope.reporting.page import report
 from basinscope.studies.claims import Claim, Verdict, merged
 from basinscope.studies.definition import Experiment, Outcome
-from basinscope.studies.planning import Plan, record_of
+from basinscope.studies.planning import Plan
+from basinscope.studies.records import Record
 from basinscope.studies.runs import in_order
 from basinscope.version import __version__
 
@@ -22,9 +23,8 @@ _TONES: dict[Verdict, Literal["good", "warning", "neutral"]] = {
 }
 
 
-def write_experiment(plan: Plan, experiment: Experiment, outcome: Outcome) -> None:
+def write_experiment(plan: Plan, experiment: Experiment, record: Record, outcome: Outcome) -> None:
     """Write one experiment's summary, plots and datasets."""
-    record = record_of(experiment, plan.settings, plan.out)
     datasets = {plan.out / f"{experiment.name}-{n}.nc": d for n, d in outcome.datasets.items()}
     if (record.folder / "summary.json").exists() and record.summary() is None:
         # The settings have changed, and these would tell of the earlier ones after a kill.

@@ -13,7 +13,7 @@ from basinscope.errors import BasinscopeError
 from basinscope.formats.marks import json_object, maker_of
 from basinscope.formats.ownership import require_replaceable
 from basinscope.jobs.ranks import alone
-from basinscope.jobs.ray_pools import Pool
+from basinscope.jobs.ray_pools import Pool, Waiting
 from basinscope.runtime.progress import say, track
 from basinscope.studies.definition import Experiment, Outcome, Study
 from basinscope.studies.outputs import write_experiment, write_study
@@ -136,9 +136,9 @@ def _require_same_study(path: Path, previous: dict[str, Any], plan: Plan) -> Non
 
 
 def _concluded(plan: Plan, experiment: Experiment, store: Store) -> Outcome:
-    runs = record_of(experiment, plan.settings, plan.out).runs
-    outcome = unless_at_an_edge(experiment.conclude(plan.settings, store), runs, store)
-    write_experiment(plan, experiment, outcome)
+    record = record_of(experiment, plan.settings, plan.out)
+    outcome = unless_at_an_edge(experiment.conclude(plan.settings, store), record.runs, store)
+    write_experiment(plan, experiment, record, outcome)
     return outcome
 
 
@@ -150,26 +150,20 @@ def _earlier(plan: Plan, experiment: Experiment) -> Outcome | None:
     return record_of(experiment, plan.settings, plan.out).read()
 
 
-class ReadyRuns:
+class ReadyRuns(Waiting[str]):
     """The keys of runs, in their order, leaving out those that still wait for another."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self._needs = {run.key: {each.key for each in run.needs()} for run in runs}
-        self._waiting = list(self._needs)
         self._unfinished = set(self._needs)
-
-    def __len__(self) -> int:
-        return len(self._waiting)
+        super().__init__(self._needs)
 
     def take(self) -> str | None:
-        for key in self._waiting:
+        for key in self:
             if self._unfinished.isdisjoint(self._needs[key]):
-                self._waiting.remove(key)
+                self.remove(key)
                 return key
         return None
-
-    def put_back(self, item: str) -> None:
-        self._waiting.insert(0, item)
 
     def finish(self, key: str) -> str:
         self._unfinished.remove(key)

@@ -177,7 +177,7 @@ class _Search:
             if usable := self._usable(child, trust, jointly=True):
                 inner[child], best = self._for_each_pair(child, group, usable)
                 gain += best
-        order = _assign(gain)
+        order = best_order(gain)
         proposal = {group: torch.from_numpy(order)}
         for child, orders in inner.items():
             proposal[child] = torch.from_numpy(orders[np.argsort(order), np.arange(group.size)])
@@ -191,9 +191,7 @@ class _Search:
         gain = np.zeros((outer * inner, outer * inner))
         for ours, theirs in self._nested_rows(usable):
             gain += (ours.flatten(0, 1) @ theirs.flatten(0, 1).T).cpu().numpy()
-        pairs = gain.reshape(outer, inner, outer, inner).swapaxes(1, 2)
-        orders = np.array([[_assign(pair) for pair in row] for row in pairs])
-        return orders, np.take_along_axis(pairs, orders[..., None], axis=3).sum(axis=(2, 3))
+        return best_inner_orders(gain.reshape(outer, inner, outer, inner).swapaxes(1, 2))
 
     def _within_parent(
         self, child: Group, parent: Group, usable: list[Occurrence]
@@ -202,7 +200,7 @@ class _Search:
         gain = np.zeros((parent.size, child.size, child.size))
         for ours, theirs in self._nested_rows(usable):
             gain += (ours[targets.to(ours.device)] @ theirs.mT).cpu().numpy()
-        return {child: torch.from_numpy(np.array([_assign(one) for one in gain]))}
+        return {child: torch.from_numpy(np.array([best_order(one) for one in gain]))}
 
     def _nested_rows(self, usable: list[Occurrence]) -> Iterable[tuple[Tensor, Tensor]]:
         for term, place in usable:
@@ -210,5 +208,11 @@ class _Search:
             yield term.rows((place.parent_dim, place.dim), self.orders)
 
 
-def _assign(gain: np.ndarray) -> np.ndarray:
+def best_order(gain: np.ndarray) -> np.ndarray:
     return linear_sum_assignment(gain, maximize=True)[1]
+
+
+def best_inner_orders(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each pairing of outer units, on the first two axes, the best inner order and its gain."""
+    orders = np.array([[best_order(pair) for pair in row] for row in pairs])
+    return orders, np.take_along_axis(pairs, orders[..., None], axis=3).sum(axis=(2, 3))

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from basinscope.basins.symmetry.bases import Basis, HeadOrder, Rows
+from basinscope.basins.symmetry.matching import best_inner_orders, best_order
 from basinscope.weights.points import Point
 
 # Where the weights leave a direction open, this much of the identity settles it.
@@ -40,9 +40,8 @@ def order_heads(order: HeadOrder, reference: Point, other: Point) -> None:
     """Match heads by their products, query·key and output·value, which no basis changes."""
     likeness = sum(_likeness(basis, reference, other) for basis in order.bases)
     assert isinstance(likeness, Tensor)
-    pairs = likeness.numpy()
-    within = np.array([[_assign(pair) for pair in row] for row in pairs])
-    heads = _assign(np.take_along_axis(pairs, within[..., None], axis=3).sum(axis=(2, 3)))
+    within, gains = best_inner_orders(likeness.numpy())
+    heads = best_order(gains)
     copies = within[np.arange(len(heads)), heads]
     order.reorder(other, torch.from_numpy(heads), torch.from_numpy(copies))
 
@@ -58,10 +57,6 @@ def _likeness(basis: Basis, reference: Point, other: Point) -> Tensor:
         return basis.allowed_part(torch.einsum("aifr,bjgr->abijfg", ours, theirs).cpu().double())
 
     return (across_heads(basis.mapped) * across_heads(basis.dual)).sum((-2, -1))
-
-
-def _assign(gain: np.ndarray) -> np.ndarray:
-    return linear_sum_assignment(gain, maximize=True)[1]
 
 
 def _matrices(side: Sequence[Rows], point: Point) -> list[Rows]:

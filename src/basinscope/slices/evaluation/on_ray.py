@@ -12,12 +12,13 @@ from basinscope.batches.frozen import FrozenData
 from basinscope.errors import BasinscopeError
 from basinscope.jobs.ray_landscapes import rebuilt_landscape
 from basinscope.jobs.ray_pools import Pool
-from basinscope.objective.evaluator import Evaluator
+from basinscope.objective.batch_shares import BatchShares
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import Array, Measurement
 from basinscope.objective.replica import RunMode
 from basinscope.runtime import timing
 from basinscope.slices.evaluation.point_evaluator import PointEvaluator
+from basinscope.slices.evaluation.replays import evaluators_of
 from basinscope.slices.subspaces import Subspace
 
 # Long enough to hide a round trip, short enough to lose nothing that matters.
@@ -83,28 +84,24 @@ class RayPointEvaluator:
             self._version = object()
         if not len(chunks):
             return
-        self._share()
-        for chunk, (found, seconds) in self._pool.results(_measure, chunks, memory=self._bytes()):
+        shares = [evaluator.batch_shares for evaluator in evaluators_of(self._landscape).values()]
+        self._share(shares)
+        memory = self._bytes(shares)
+        for chunk, (found, seconds) in self._pool.results(_measure, chunks, memory=memory):
             chunks.seconds_per_row = seconds / len(chunk.rows)
             yield from ((chunk.first + index, measurements) for index, measurements in found)
 
-    def _splits(self) -> list[FrozenData]:
-        return [evaluator.batch_shares.data for evaluator in self._evaluators()]
-
-    def _evaluators(self) -> list[Evaluator]:
+    def _share(self, shares: list[BatchShares]) -> None:
         landscape = self._landscape
-        return [landscape.evaluator(each) for each in (landscape.data, landscape.held_out) if each]
-
-    def _share(self) -> None:
-        landscape, splits = self._landscape, self._splits()
         self._pool.share(
             "model", landscape.replica, (landscape.replica.module, landscape.replica.task)
         )
+        splits = [each.data for each in shares]
         names = [fingerprint([s.fingerprint, *(b.sizes for b in s.blocks)]) for s in splits]
         for name, split in zip(names, splits, strict=True):
             self._pool.share(name, 0, split.blocks)
         # The data has travelled apart, and only once.
-        batch_shares = [replace(e.batch_shares, data=FrozenData(())) for e in self._evaluators()]
+        batch_shares = [replace(each, data=FrozenData(())) for each in shares]
         assignment = Assignment(
             list(zip(names, batch_shares, strict=True)),
             landscape.seed,
@@ -117,18 +114,16 @@ class RayPointEvaluator:
         )
         self._pool.share("slice", self._version, assignment)
 
-    def _bytes(self) -> int:
-        weights = nested.size_in_bytes([self._subspace.contents(), *[self._subspace.base] * 2])
-        return weights + sum(
-            nested.size_in_bytes(b.content) for s in self._splits() for b in s.blocks
-        )
+    def _bytes(self, shares: list[BatchShares]) -> int:
+        blocks = [block.content for each in shares for block in each.data.blocks]
+        return nested.size_in_bytes([self._subspace.contents(), *[self._subspace.base] * 2, blocks])
 
 
 @dataclass
 class Assignment:
     """What a worker needs for one slice, beside the model and the batches."""
 
-    splits: list[tuple[str, Any]]  # The name of its batches, and their `BatchShares`.
+    splits: list[tuple[str, BatchShares]]  # Each with the name under which its batches are held.
     seed: int
     batchnorm: str
     resting: frozenset[str]

@@ -42,7 +42,7 @@ class Strategy:
 
 
 def is_too_short(landscape: Landscape, expected: int) -> bool:
-    return expected < LEAST_POINTS or expected * _batches(landscape) < LEAST_RUNS
+    return expected * _batches(landscape) < LEAST_RUNS
 
 
 def choose(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -83,12 +84,8 @@ class LimitRate(Run, stored_as="AdvisedRate"):
 def _grids(settings: Settings) -> dict[str, Grid]:
     own, seeds = settings.advice, settings.seed_range
     method = Method(own.base)
-
-    def advice(seed: int) -> TriedRate:
-        return TriedRate(own.task, method, seed, own.budget)
-
-    def limit(seed: int) -> LimitRate:
-        return LimitRate(own.task, method, seed, own.safety, own.examples)
+    advice = partial(TriedRate, own.task, method, budget=own.budget)
+    limit = partial(LimitRate, own.task, method, safety=own.safety, examples=own.examples)
 
     def training(rate: float | Run, seed: int) -> Training:
         return Training(own.task, method, rate, seed, order_seed=seed)

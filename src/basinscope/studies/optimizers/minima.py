@@ -58,15 +58,18 @@ def runs(name: str, settings: Settings) -> list[Run]:
     return [*(run for grid in grids for run in grid), *_pictures(comparison).values()]
 
 
+def _distance_check(net: str, distances: xr.Dataset, rules: Rules) -> Check:
+    closest = over_seeds(distances.distance.min("pair", skipna=False))
+    return above(
+        f"{net}: functional distance of the closest pair", closest, rules.functional_distance
+    )
+
+
 def functions_claim(net: str, distances: xr.Dataset, ends: xr.Dataset, rules: Rules) -> Claim:
     closest = distances.min("pair", skipna=False)
     error = ends.test_error.mean("optimizer", skipna=False)
     checks = [
-        above(
-            f"{net}: functional distance of the closest pair",
-            over_seeds(closest.distance),
-            rules.functional_distance,
-        ),
+        _distance_check(net, distances, rules),
         above(
             f"{net}: disagreement of the closest pair over the test error",
             over_seeds(closest.disagreement / error),
@@ -207,16 +210,6 @@ def _other_tasks(settings: Settings) -> dict[str, Grid]:
     return grids
 
 
-def _other_task_checks(name: str, found: xr.Dataset, rules: Rules) -> list[Check]:
-    closest = over_seeds(found.distance.min("pair", skipna=False))
-    return [
-        barrier_check(f"{name}: lowest barrier", found, rules),
-        above(
-            f"{name}: functional distance of the closest pair", closest, rules.functional_distance
-        ),
-    ]
-
-
 def _other_tasks_plot(pairs: Results, ends: Results) -> Plot:
     figure, axes = style.new_figure(len(pairs), 2, size=(10, 7.5))
     for (training, paths), name in zip(axes, pairs, strict=True):
@@ -238,9 +231,9 @@ def conclude_other_tasks(settings: Settings, found: Results) -> Outcome:
     for name in _TASKS:
         pairs[name] = found[f"{name} lines"].merge(found[f"{name} distances"])
         converged = passed(found[name], getattr(settings, name))
-        checks += if_converged(
-            _other_task_checks(name.capitalize(), pairs[name], settings.rules), converged
-        )
+        net, rules = name.capitalize(), settings.rules
+        barrier = barrier_check(f"{net}: lowest barrier", pairs[name], rules)
+        checks += if_converged([barrier, _distance_check(net, pairs[name], rules)], converged)
         scalars = {**found[name], **pairs[name], "converged": converged}
         numbers[name] = tables(
             scalars, "barrier", "distance", "converged", "rate", "train_loss", "test_loss"

@@ -41,7 +41,7 @@ def build(net: Net, data: Data) -> nn.Module:
     if net.name == "transformer":
         return Transformer(data.vocabulary, data.size, units(net), net.depth, net.dropout)
     if net.name == "mlp":
-        return _perceptron(net, data)
+        return perceptron(perceptron_sizes(net, data), nn.ReLU, lambda: nn.Dropout(net.dropout))
     width, batchnorm, channels = net.width, net.batchnorm, _channels(data)
     if net.name == "resnet":
         return bs.models.resnet(net.depth, width=width, batchnorm=batchnorm, channels=channels)
@@ -57,10 +57,6 @@ def units(net: Net) -> int:
 def perceptron_sizes(net: Net, data: Data) -> list[int]:
     inputs, outputs = (10, 1) if data.kind == "regression" else (_channels(data) * data.size**2, 10)
     return [inputs, *[units(net)] * net.depth, outputs]
-
-
-def _perceptron(net: Net, data: Data) -> nn.Module:
-    return perceptron(perceptron_sizes(net, data), nn.ReLU, lambda: nn.Dropout(net.dropout))
 
 
 def _channels(data: Data) -> int:

@@ -89,19 +89,15 @@ EXPERIMENT = experiment("runge-kutta", at_equal_gradients, conclude)
 
 
 def sweeps(settings: Settings) -> dict[str, Grid]:
-    probes = settings.probes
+    probes, seeds = settings.probes, settings.seed_range
     epochs = dict(zip(probes.batch_sizes, probes.epochs, strict=True))
 
-    def grid(base: Base) -> Grid:
-        def sweep(batch: int, seed: int) -> ProbeSweep:
-            task = replace(probes.task, batch_size=batch, epochs=epochs[batch])
-            return ProbeSweep(
-                task, base, tuple(sorted(set(probes.rates[base]))), probes.tolerance, seed
-            )
+    def sweep(base: Base, batch: int, seed: int) -> ProbeSweep:
+        task = replace(probes.task, batch_size=batch, epochs=epochs[batch])
+        rates = tuple(sorted(set(probes.rates[base])))
+        return ProbeSweep(task, base, rates, probes.tolerance, seed)
 
-        return Grid(sweep, batch=epochs, seed=settings.seed_range)
-
-    return {base: grid(base) for base in probes.bases}
+    return {base: Grid(partial(sweep, base), batch=epochs, seed=seeds) for base in probes.bases}
 
 
 def at_share(curves: xr.Dataset, share: xr.DataArray) -> xr.Dataset:

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from basinscope.models import ShortcutNet, ZeroExpansion
+from basinscope.models import ZeroExpansion
 from basinscope.reporting.style import BLUE, GREEN, ORANGE, PINK, finite, legend, new_figure
 from basinscope.studies import drawing
 from basinscope.studies.claims import Claim, above, below, exactly, over_seeds, ratio_over_seeds
@@ -21,6 +21,7 @@ from basinscope.studies.shortcuts.spectra import (
     Training,
     followed,
     initial_spectra,
+    theorem,
     with_spectra,
 )
 from basinscope.studies.shortcuts.sweeps import RateSweep, at_best_rate, landmarks, sweep
@@ -62,9 +63,7 @@ def grids(settings: Settings) -> dict[str, Grid]:
 def theorem_error(settings: Settings, net: Net, deepest: xr.Dataset) -> float:
     """The largest difference between a measured eigenvalue and Theorem 1's."""
     model = replace(net, depth=settings.activations.spectrum_depths[-1]).build()
-    problem = settings.setup.problem()
-    expansion = ZeroExpansion(cast(ShortcutNet, model), problem.inputs, problem.targets)
-    return float(np.abs(deepest.eigenvalue.values - expansion.eigenvalues().numpy()).max())
+    return float(np.abs(deepest.eigenvalue.values - theorem(settings.setup, model)).max())
 
 
 def judge(result: xr.Dataset) -> Claim:

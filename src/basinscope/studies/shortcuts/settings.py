@@ -23,9 +23,9 @@ Series = Annotated[tuple[Positive, ...], _ASCENDING]
 ConvDepths = Annotated[tuple[ConvDepth, ...], _ASCENDING]
 
 
-def powers(base: float, first: int, last: int, step: int = 1) -> tuple[float, ...]:
+def powers(base: float, first: int, last: int) -> tuple[float, ...]:
     """`base` to each exponent from `first` to `last`, to six digits."""
-    return tuple(float(f"{base**power:.6g}") for power in range(first, last + 1, step))
+    return tuple(float(f"{base**power:.6g}") for power in range(first, last + 1))
 
 
 @dataclass(frozen=True)

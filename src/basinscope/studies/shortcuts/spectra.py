@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -150,14 +150,10 @@ def with_spectra(name: str, found: Results) -> xr.Dataset:
     return xr.merge([found[name], found[f"{name} spectra"]], join="exact", compat="equals")
 
 
-def theorem(setup: Setup) -> np.ndarray:
-    """Theorem 1's eigenvalues for one linear 2-shortcut unit."""
-    problem = setup.problem()
-    return (
-        ZeroExpansion(ShortcutNet(WIDTH, 1, 2), problem.inputs, problem.targets)
-        .eigenvalues()
-        .numpy()
-    )
+def theorem(setup: Setup, network: nn.Module | None = None) -> np.ndarray:
+    """Theorem 1's eigenvalues, by default for one linear 2-shortcut unit."""
+    problem, network = setup.problem(), cast(ShortcutNet, network or ShortcutNet(WIDTH, 1, 2))
+    return ZeroExpansion(network, problem.inputs, problem.targets).eigenvalues().numpy()
 
 
 def spectrum_at(setup: Setup, net: Net, weights: Tensor) -> xr.Dataset:
