@@ -18,7 +18,7 @@ from basinscope.diagnosis.problems.problem_search import ProblemSearch
 from basinscope.diagnosis.problems.rescaling import standardised
 from basinscope.diagnosis.problems.signals import signals
 from basinscope.diagnosis.trees import Diagnosis
-from basinscope.objective.landscape import landscape_of
+from basinscope.objective.landscape import Landscape, landscape_of
 from basinscope.runtime.timing import Budget
 from basinscope.training.parts import Parts
 from basinscope.training.runs import Descent
@@ -286,3 +286,13 @@ def test_the_fix_of_unscaled_inputs_is_a_run_on_scaled_inputs():
         F.cross_entropy(model(inputs / sizes), Y).backward()
         adam.step()
     torch.testing.assert_close(found["a.weight"] * sizes, model.a.weight.data)
+
+
+def test_the_checks_reuse_the_loss_that_inspect_has_measured(monkeypatch):
+    evaluate = Mock(side_effect=Landscape.evaluate)
+    monkeypatch.setattr(Landscape, "evaluate", lambda *arguments: evaluate(*arguments))
+    objective = bs.Objective(
+        nn.Linear(2, 1), nn.MSELoss(), (torch.randn(32, 2), torch.randn(32, 1))
+    )
+    bs.inspect(objective, stages=["problems"])
+    assert evaluate.call_count == 1

@@ -10,12 +10,7 @@ import xarray as xr
 from basinscope.curvature.hessians import MatrixOptions
 from basinscope.curvature.preconditioners import Preconditioner
 from basinscope.diagnosis import planning
-from basinscope.diagnosis.curvatures import (
-    PLAIN_DESCENT,
-    CurvatureAtPoint,
-    advice_for,
-    rescales,
-)
+from basinscope.diagnosis.curvatures import PLAIN_DESCENT, CurvatureAtPoint, advice_for, rescales
 from basinscope.diagnosis.inspection_summary import inspection_tree
 from basinscope.diagnosis.problems.fixes import RATES
 from basinscope.diagnosis.problems.problem_search import ProblemSearch
@@ -156,9 +151,8 @@ class Inspection:
         landscape, diagnosis, curvature = self._landscape, self._diagnosis, self._curvature
         product = planning.PRODUCT_COST * cell
         if diagnosis.is_asked("convergence", "sharpness", "layers", "density"):
-            timing = partial(
-                planning.seconds_per_product, diagnosis.training, curvature.hessian, cell
-            )
+            training = diagnosis.training
+            timing = partial(planning.seconds_per_product, training, curvature.hessian, cell)
             product = landscape.job.remember("seconds per product", timing)
         is_costly = planning.least_curvature(product) > planning.ALWAYS_SECONDS
         stage, products = partial(Stage, optional=is_costly), partial(Cost, "products", product)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,11 +50,7 @@ def seconds_per_point(landscape: Landscape, point: Point, patience: float = 0) -
     On a few examples, a large model mostly reads its weights. So more are timed, until a pass
     takes `patience` seconds.
     """
-
-    def prepared(subset: Landscape) -> Callable[[], object]:
-        return lambda: subset.measure(point)
-
-    return _seconds_per_example(landscape, prepared, patience)
+    return _seconds_per_example(landscape, lambda subset: partial(subset.measure, point), patience)
 
 
 def seconds_per_product(

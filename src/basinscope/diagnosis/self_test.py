@@ -91,7 +91,7 @@ MEASUREMENTS: dict[str, tuple[Callable[[bs.Objective, Any], Any], float]] = {
 
 
 @dataclass(frozen=True)
-class Check:
+class Agreement:
     measurement: str
     model: str
     error: float = np.nan
@@ -102,13 +102,13 @@ class Check:
         return self.error <= MEASUREMENTS[self.measurement][1]
 
 
-def run_checks(device: str | None) -> tuple[torch.device, list[Check]]:
+def run_checks(device: str | None) -> tuple[torch.device, list[Agreement]]:
     """On the device that an objective would choose, unless one is named."""
     chosen = choose_device(device, nn.Linear(1, 1))
     return chosen, [check for name in track(MODELS, "Self-test") for check in _checks(name, chosen)]
 
 
-def _checks(name: str, device: torch.device) -> Iterator[Check]:
+def _checks(name: str, device: torch.device) -> Iterator[Agreement]:
     with seeded(0):
         model, other = MODELS[name](), MODELS[name]().state_dict()
         data = torch.randn(_EXAMPLES, 1, 4, 4), torch.randint(_CLASSES, (_EXAMPLES,))
@@ -120,16 +120,16 @@ def _checks(name: str, device: torch.device) -> Iterator[Check]:
             with ignoring_warnings(category=BasinscopeWarning):  # The models are untrained.
                 found, expected = (np.asarray(measure(o, other)) for o in (tested, reference))
             error = np.abs(found - expected).max() / np.abs(expected).max()
-            yield Check(measurement, name, float(error))
+            yield Agreement(measurement, name, float(error))
         except Exception as error:  # Whatever it is, it belongs in the table.
-            yield Check(measurement, name, failure=brief(error))
+            yield Agreement(measurement, name, failure=brief(error))
 
 
-def table(device: torch.device, checks: list[Check]) -> str:
+def table(device: torch.device, checks: list[Agreement]) -> str:
     """Markdown, for a bug report."""
     found = {(check.measurement, check.model): check for check in checks}
 
-    def cell(check: Check) -> str:
+    def cell(check: Agreement) -> str:
         shown = "error" if check.failure else f"{check.error:.0e}"
         return shown if check.passed else f"**FAILED** {shown}"
 

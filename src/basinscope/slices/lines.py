@@ -167,13 +167,13 @@ def profile(
 
     def work(landscape: Landscape) -> xr.Dataset:
         subspace, alone = Subspace.through(ends), landscape.variant(held_out=False)
-        height = rise or _RISE * loss_scale(alone, ends[0], alone.measure(ends[0])[""].loss)
+        height = rise or _RISE * loss_scale(alone, ends[0], alone.measure_data(ends[0]).loss)
         positions, axes = {"distance": (0, length)}, {"distance": steps}
         grid = AnchoredGrid("profile", anchors, positions, axes, options | {"rise": height})
         result = grid.measure(landscape, subspace, [1 - steps / length, steps / length])
 
         def loss_at(step: float) -> float:
-            return alone.measure(subspace.at((1 - step / length, step / length)))[""].loss
+            return alone.measure_data(subspace.at((1 - step / length, step / length))).loss
 
         measured = result["evaluated"].values
         width, resolved = _width(steps[measured], result["loss"].values[measured], height, loss_at)

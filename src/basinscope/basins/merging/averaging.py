@@ -104,7 +104,7 @@ def merge(
         return repaired_mean(landscape, parts) if repair else (mean_of(parts), False)
 
     def loss_of(matching: Matching) -> float:
-        return stored.variant(held_out=False).measure(average(matching)[0])[""].loss
+        return stored.measure_data(average(matching)[0]).loss
 
     chosen = choose_matching(landscape, points, method, loss_of) if align else None
     merged, rescaled = average(chosen)
@@ -127,8 +127,8 @@ def repaired_mean(landscape: Landscape, points: list[Point]) -> tuple[Point, boo
         candidates = [landscape.with_statistics(candidate) for candidate in candidates]
     if len(candidates) == 1:
         return candidates[0], False
-    stored = landscape.variant(batchnorm="keep", held_out=False)
-    plain, rescaled = (stored.measure(candidate)[""].loss for candidate in candidates)
+    stored = landscape.variant(batchnorm="keep")
+    plain, rescaled = (stored.measure_data(candidate).loss for candidate in candidates)
     return (candidates[1], True) if rescaled < plain else (candidates[0], False)
 
 

@@ -124,7 +124,7 @@ def best_merge(
         read.require_two(read.usable)
         for landscape in landscapes.values():  # What would fail in the job would leave it behind.
             few = task_of(landscape, [0, 0, 0]).choose
-            chosen_by.of([few.measure(ingredients.point(read.usable[0]))[""]])
+            chosen_by.of([few.measure_data(ingredients.point(read.usable[0]))])
         options = {"metric": metric, "maximize": chosen_by.maximize, "budget": budget}
         options["base"] = base is not None
         state: dict[str, Any] | None = None

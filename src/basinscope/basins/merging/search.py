@@ -119,7 +119,7 @@ class Search:
 
         def measure() -> list[list[float]]:
             point = self.point(mixture, fresh)
-            found = [(t.unfitted if unfitted else t.choose).measure(point)[""] for t in self.tasks]
+            found = [(t.unfitted if unfitted else t.choose).measure_data(point) for t in self.tasks]
             return [self.metric.of(found).tolist(), [each.loss for each in found]]
 
         key = self._key(mixture, fresh, unfitted)
