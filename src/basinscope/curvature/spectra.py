@@ -41,10 +41,8 @@ def spectrum(
 
     Parameters
     ----------
-    objective : Objective
-        The model, its loss and the data.
-    weights : path, state dict, module or None
-        Where to measure. None stands for the model's own weights.
+    objective, weights
+        The model with its loss and data, and where to measure, as in `hessian`.
     zero_tol : float
         Eigenvalues within zero_tol·max|λ| of zero count as neither negative nor positive.
     by_layer : bool or sequence of str
@@ -119,10 +117,8 @@ def density(
 
     Parameters
     ----------
-    objective : Objective
-        The model, its loss and the data.
-    weights : path, state dict, module or None
-        Where to measure. None stands for the model's own weights.
+    objective, weights
+        The model with its loss and data, and where to measure, as in `hessian`.
     probes : int
         How many random vectors to average over. More of them shrink `density_se`.
     steps : int

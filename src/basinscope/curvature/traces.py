@@ -34,10 +34,8 @@ def trace(
 
     Parameters
     ----------
-    objective : Objective
-        The model, its loss and the data.
-    weights : path, state dict, module or None
-        Where to measure. None stands for the model's own weights.
+    objective, weights
+        The model with its loss and data, and where to measure, as in `hessian`.
     products : int
         How many Hessian-vector products to spend. With one for each weight, the trace is exact.
     seconds : float, optional

@@ -73,7 +73,7 @@ def export(
     require_result(result, "export")
     with replacing(path) as draft:
         if suffix == ".csv":
-            write_csv(dict(datasets_in(result)), draft)
+            _write_csv(dict(datasets_in(result)), draft)
             seal_by_time(draft)
         elif suffix == ".h5":
             write_surface(_only_slice(result), draft)
@@ -105,7 +105,7 @@ def _only_slice(result: Result) -> xr.Dataset:
     return dict(datasets_in(result))[found[0]]
 
 
-def write_csv(datasets: dict[str, xr.Dataset], path: PathLike) -> None:
+def _write_csv(datasets: dict[str, xr.Dataset], draft: Path) -> None:
     """Write a row for each point, cell or mode, and a column for each variable on those.
 
     Single numbers repeat in every row. Datasets with a name are told apart by the column
@@ -113,13 +113,10 @@ def write_csv(datasets: dict[str, xr.Dataset], path: PathLike) -> None:
     """
     tables = [_columns(dataset, name) for name, dataset in datasets.items() if dataset.data_vars]
     if not tables:
-        raise BasinscopeError(f"Cannot write {path}: the result has no variables.")
+        raise BasinscopeError(f"Cannot write {draft}: the result has no variables.")
     header = list(dict.fromkeys(column for table in tables for column in table))
     # Without the byte-order mark, Excel misreads names that are not ASCII.
-    with (
-        replacing(path) as temporary,
-        temporary.open("w", newline="", encoding="utf-8-sig", errors="replace") as file,
-    ):
+    with draft.open("w", newline="", encoding="utf-8-sig", errors="replace") as file:
         writer = csv.writer(file)
         writer.writerow(map(_cell, header))
         for table in tables:
