@@ -77,6 +77,7 @@ def _cached(model: str) -> Path | None:
 
 def contents_of(name: str | Path | None) -> list[str]:
     """What tells this input from any other, wherever it lies. A hub model goes by its name."""
+    from basinscope.formats.marks import is_merge
     from basinscope.weights.files import SUFFIXES
 
     place = _local(str(name or "").removeprefix(HUB))
@@ -84,15 +85,10 @@ def contents_of(name: str | Path | None) -> list[str]:
         return [str(name)]
     files = [place, *_fellow_files(place)] if place.is_file() else sorted(place.iterdir())
     if place.is_dir():
-        weights = [f for f in files if f.suffix in (*SUFFIXES, ".distcp") and not _is_aside(f)]
+        saved = (file for file in files if file.suffix in (*SUFFIXES, ".distcp"))
+        weights = [f for f in saved if not (f.name.startswith((".", "optimizer")) or is_merge(f))]
         files = weights or sorted(place.rglob("*"))
     return [_digest(file) for file in dict.fromkeys(files) if file.is_file()]
-
-
-def _is_aside(file: Path) -> bool:
-    from basinscope.formats.marks import is_merge
-
-    return file.name.startswith((".", "optimizer")) or is_merge(file)
 
 
 def _digest(file: Path) -> str:

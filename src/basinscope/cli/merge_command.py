@@ -60,6 +60,7 @@ def merge(
     """Average checkpoints into one, or with --best find their best merge."""
     from basinscope.cli.merge_files import MergeFile, MergeFolder
     from basinscope.formats.ownership import OtherWorkError
+    from basinscope.weights.files import SUFFIXES
 
     time = options.TimeBudget(budget or "5m")
     if best and recipe:
@@ -77,7 +78,7 @@ def merge(
     inputs = inputs_of(source, *names, base, recipe)
     out = out.expanduser()
     output: MergeOutput
-    if _is_folder(out):
+    if is_folder := out.suffix not in SUFFIXES:
         output = MergeFolder(out, maker, inputs, overwrite, lambda *to: save(*to))
     else:
         output = MergeFile(out, maker, inputs, overwrite, searches=best, replayed=recipe)
@@ -90,7 +91,7 @@ def merge(
         opened += inputs_of(source, f"{specs.HUB}{origin}")
     output.inputs += opened
     output.check()
-    if _is_folder(out):
+    if is_folder:
         save = _folder_writer(model, names, base, out)
     given = [_weights(name, source, model) for name in names]
     start = None if base is None else _weights(base, source, model)
@@ -125,12 +126,6 @@ def _is_spec(name: str | None, source: Source) -> bool:
 
     theirs, own = (place_of((each or "").removeprefix(specs.HUB)) for each in (name, source.spec))
     return theirs == own
-
-
-def _is_folder(out: Path) -> bool:
-    from basinscope.weights.files import SUFFIXES
-
-    return out.suffix not in SUFFIXES
 
 
 def _maker(source: Source, files: list[Any], settings: list[Any]) -> str:
@@ -176,12 +171,12 @@ def _folder_writer(
     model: "nn.Module", names: list[str], base: str | None, out: Path
 ) -> "SaveFolder":
     """Whatever stands in the way of a folder is refused now, before the merge."""
-    from basinscope.formats.checkpoints import require_checkpoint_name
     from basinscope.integrations.hub.companions import Companions
     from basinscope.integrations.hub.saving import save_pretrained
+    from basinscope.weights.files import SUFFIXES
 
     if not hasattr(model, "save_pretrained"):
-        require_checkpoint_name(out)
+        raise BasinscopeError(f"{out} is no checkpoint's name. End it in {', '.join(SUFFIXES)}.")
     is_pretrained = hasattr(model, "name_or_path")
     companions = Companions(model, names, base, specs.HUB) if is_pretrained else None
     return lambda state, folder: save_pretrained(model, state, folder, companions)

@@ -6,17 +6,10 @@ from typing import Any
 
 import torch
 
-from basinscope.errors import BasinscopeError
 from basinscope.formats.atomic import replacing
 from basinscope.formats.marks import BLANK_SEAL, mark, seal
 from basinscope.runtime.torch_internals import with_versions
-from basinscope.weights.files import SUFFIXES
 from basinscope.weights.safetensors_files import save_safetensors
-
-
-def require_checkpoint_name(path: Path) -> None:
-    if path.suffix not in SUFFIXES:
-        raise BasinscopeError(f"{path} is no checkpoint's name. End it in {', '.join(SUFFIXES)}.")
 
 
 def save_weights(state: Mapping[str, Any], path: Path, maker: str = "weights") -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from basinscope.errors import BasinscopeError
-from basinscope.formats.atomic import PathLike, replacing
+from basinscope.formats.atomic import PathLike
 from basinscope.formats.marks import EXPORT, mark
 
 _LOG_SHIFT = 0.1  # that tool's, so that its files and ours look alike
@@ -50,8 +50,7 @@ def write_polydata(
     _add(polygons, "offsets", 4 * np.arange(1, len(quads) + 1))
     root.append(Comment(mark(EXPORT)))
     indent(root)
-    with replacing(path) as temporary:
-        ElementTree(root).write(temporary, encoding="utf-8", xml_declaration=True)
+    ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
 
 
 def _heights(loss: np.ndarray, maximum: float | None, log: bool) -> np.ndarray:

@@ -1,21 +1,12 @@
 """Ranges written `min:max:count`, as in tomgoldstein/loss-landscape."""
 
 import math
-from typing import NamedTuple
 
 from basinscope.errors import BasinscopeError
 
 
-class Range(NamedTuple):
-    """`count` evenly spaced points from `low` to `high`, both included."""
-
-    low: float
-    high: float
-    count: int  # type: ignore[assignment]  # the name hides tuple.count, which nobody needs here
-
-
-def parse_range(text: str) -> Range:
-    """Read `min:max:count`, such as `-1:1:51`."""
+def parse_range(text: str) -> tuple[float, float, int]:
+    """Read `min:max:count`, such as `-1:1:51`. Both ends are among the points."""
     try:
         low, high, count = map(float, text.split(":"))
     except ValueError:
@@ -26,4 +17,4 @@ def parse_range(text: str) -> Range:
         raise BasinscopeError(f"In the range {text!r}, min must be below max, and both finite.")
     if not (count.is_integer() and count >= 2):
         raise BasinscopeError(f"In the range {text!r}, count must be a whole number, 2 or more.")
-    return Range(low, high, int(count))
+    return low, high, int(count)

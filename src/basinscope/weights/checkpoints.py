@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from basinscope.errors import BasinscopeError, BasinscopeWarning
-from basinscope.runtime.torch_internals import plain_name
+from basinscope.runtime.torch_internals import EXTRA_STATE, plain_name
 from basinscope.weights import files
 from basinscope.weights.conversions import with_adapter_settings
 from basinscope.weights.distributed import METADATA
@@ -22,7 +22,6 @@ _USUAL_KEYS = {"state_dict", "model_state_dict", "model_state", "model", "net", 
 _NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|random|callbacks|loops|metric", re.IGNORECASE)
 _STEP_SETTINGS = ("lr", "betas", "eps", "alpha", "momentum", "dampening", "weight_decay")
 _DEPTH = 5
-_EXTRA_STATE = "_extra_state"  # The end of the name of what `get_extra_state` returns.
 
 
 @dataclass(frozen=True)
@@ -153,7 +152,7 @@ def _containers(node: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[tuple[
     if isinstance(node, Mapping) and _is_optimizer(node):
         return
     for name, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-        if not str(name).endswith(_EXTRA_STATE):
+        if not str(name).endswith(EXTRA_STATE):
             yield from _containers(child, (*place, str(name)))
 
 
@@ -169,7 +168,7 @@ def _state_dicts(content: Any) -> Iterator[tuple[str, dict[str, Any]]]:
                 {
                     name: value
                     for name, value in node.items()
-                    if isinstance(name, str) and (_is_tensor(value) or name.endswith(_EXTRA_STATE))
+                    if isinstance(name, str) and (_is_tensor(value) or name.endswith(EXTRA_STATE))
                 },
             )
 

@@ -4,7 +4,6 @@ Each library is asked how it would save this very model, and its
 answer is read backwards.
 """
 
-import json
 import re
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
@@ -14,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from basinscope.errors import BasinscopeError, brief
 from basinscope.runtime.logs import UNSUPPORTED, attempt
-from basinscope.weights.pretrained.loading import PEFT_PREFIX
+from basinscope.weights.pretrained.loading import PEFT_PREFIX, read_settings
 from basinscope.weights.pretrained.parts import active_adapters, adapter_owner, pretrained_in
 
 _STALE = re.compile(
@@ -31,10 +29,7 @@ def with_adapter_settings(state: dict[str, Any], file: Path) -> dict[str, Any]:
         return state
     # An attribute of an OrderedDict, like PyTorch's own `_metadata`: any program can load it.
     adapter: Any = OrderedDict(state)
-    try:
-        adapter.adapter_settings = dict(json.loads(config.read_bytes()))
-    except (ValueError, TypeError, OSError) as error:
-        raise BasinscopeError(f"{config} is damaged ({brief(error)}). Copy it again.") from error
+    adapter.adapter_settings = read_settings(config)
     return adapter
 
 

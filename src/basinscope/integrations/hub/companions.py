@@ -13,9 +13,9 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-from basinscope.errors import BasinscopeError, brief
+from basinscope.errors import BasinscopeError
 from basinscope.runtime.logs import attempt
-from basinscope.weights.pretrained.loading import is_whole_model, load_config
+from basinscope.weights.pretrained.loading import is_whole_model, load_config, read_settings
 from basinscope.weights.pretrained.numbering import token_count, tokenizer_place, vocabulary_at
 from basinscope.weights.pretrained.settings import CONTEXT, portable_differences
 
@@ -56,7 +56,7 @@ class _Saved:
     def at(cls, *names: str, download: bool = False) -> "_Saved":
         folders = []
         for folder in filter(None, (folder_of(name, download=download) for name in names)):
-            base = _json(folder / "adapter_config.json").get("base_model_name_or_path")
+            base = read_settings(folder / "adapter_config.json").get("base_model_name_or_path")
             folders += [folder, folder_of(base or "", download=download)]
         return cls(names[0], tuple(filter(None, folders)))
 
@@ -67,7 +67,7 @@ class _Saved:
 
     def settings(self, name: str) -> dict[str, Any]:
         file = self.files(name).get(name)
-        return _json(file) if file else {}
+        return read_settings(file) if file else {}
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -82,7 +82,7 @@ class _Saved:
         return {
             key: token["content"] if isinstance(token, dict) else token
             for name in reversed(_TOKENIZER_SETTINGS)
-            for key, token in (_json(files[name]) if name in files else {}).items()
+            for key, token in (read_settings(files[name]) if name in files else {}).items()
             if key in _SPECIAL_TOKENS and token
         }
 
@@ -94,7 +94,7 @@ class _Saved:
                 files["default"] = folder / _TEMPLATE
             if files:
                 return {name: file.read_text("utf-8") for name, file in files.items()}
-            inline = _json(folder / _TOKENIZER_SETTINGS[0]).get("chat_template")
+            inline = read_settings(folder / _TOKENIZER_SETTINGS[0]).get("chat_template")
             if isinstance(inline, list):
                 return {each["name"]: each["template"] for each in inline}
             if inline:
@@ -132,7 +132,9 @@ class Companions:
             shutil.copyfile(file, folder / name)
         special = {key: found[0][1] for key, found in self._changes(self._special_tokens).items()}
         for file in filter(Path.is_file, (folder / name for name in _TOKENIZER_SETTINGS)):
-            kept = {key: value for key, value in _json(file).items() if key != "chat_template"}
+            kept = {
+                key: value for key, value in read_settings(file).items() if key != "chat_template"
+            }
             _write_json(file, kept | special)
         for name, template in self._templates.items():
             file = folder / (_TEMPLATE if name == "default" else f"{_MORE_TEMPLATES}/{name}.jinja")
@@ -141,7 +143,7 @@ class Companions:
         for name, settings in self._processor.items():
             _write_json(folder / name, settings)
         if (folder / _CONFIG).is_file():
-            _write_json(folder / _CONFIG, self._config(_json(folder / _CONFIG)))
+            _write_json(folder / _CONFIG, self._config(read_settings(folder / _CONFIG)))
         if self._model.can_generate() and (settings := self._generation()):
             _write_json(folder / _GENERATION, settings)
 
@@ -170,7 +172,7 @@ class Companions:
 
     def _find_tokenizer(self) -> _Saved:
         """The one that numbers the tokens as the model does, and has all that were added."""
-        own, rows = self._own.vocabulary, token_count(self._model)
+        own, rows = self._own.vocabulary, token_count(self._model.config)
 
         def fits(each: _Saved) -> bool:
             numbers = each.vocabulary.items()
@@ -274,7 +276,7 @@ class Companions:
 
 
 def _processor_settings(saved: _Saved) -> dict[str, Any]:
-    return {name: _json(file) for name, file in saved.files(*_PROCESSOR).items()}
+    return {name: read_settings(file) for name, file in saved.files(*_PROCESSOR).items()}
 
 
 def _are_named(labels: Mapping[Any, str]) -> bool:
@@ -289,13 +291,6 @@ def _stop_tokens(each: Iterable[int | list[int] | None]) -> dict[str, Any]:
     listed = (stops if isinstance(stops, list) else [stops] for stops in given)
     union = list(dict.fromkeys(number for stops in listed for number in stops))
     return {"eos_token_id": given[0] if len(union) == 1 else union}
-
-
-def _json(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise BasinscopeError(f"{file} is damaged ({brief(error)}). Copy it again.") from error
 
 
 def _write_json(file: Path, settings: Mapping[str, Any]) -> None:

@@ -51,9 +51,8 @@ class Prose:
             pieces = [run[_TORN_TOKENS:][:width] for run in runs]
         else:
             starts = list(range(0, total - overlap, length))
-            if (
-                len(starts) > number and not self.from_head
-            ):  # Only whole windows, which leaves out a shorter last one.
+            if len(starts) > number and not self.from_head:
+                # Only whole windows, which leaves out a shorter last one.
                 whole = (total - overlap) // length
                 chosen = np.random.default_rng(self.seed).choice(whole, number, replace=False)
                 starts = sorted(length * chosen)

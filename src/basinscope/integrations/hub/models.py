@@ -43,11 +43,8 @@ def _load_adapted(name: str, task: str) -> Any:
 
 def load_tokenizer(name: str, model: Any) -> Any:
     """The tokenizer stored with the model, or else that of an adapter's base."""
-    place = tokenizer_place(network_in(model)[1])
-    with loading.quiet_transformers(name, "the tokenizer of ") as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-    # Without its files, transformers makes up a tokenizer that knows only the special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
+    tokenizer = loading.load_tokenizer(tokenizer_place(network_in(model)[1]))
+    if tokenizer is None:
         raise BasinscopeError(f"{name} has no tokenizer. Add it with tokenizer.save_pretrained.")
     return tokenizer
 

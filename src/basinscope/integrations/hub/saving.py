@@ -9,20 +9,16 @@ import torch
 
 from basinscope.integrations.hub.companions import Companions, folder_of
 from basinscope.weights.pretrained.adapters import unloaded
-from basinscope.weights.pretrained.loading import is_adapter, quiet_transformers
+from basinscope.weights.pretrained.loading import is_adapter, load_adapter_config, load_config
 from basinscope.weights.pretrained.parts import has_adapter
 
 
 def origin_of(name: str) -> tuple[torch.dtype, str]:
     """The precision in which a model or an adapter's base was saved, and a whole model's folder."""
-    with quiet_transformers(name) as transformers:
-        if is_adapter(name):
-            import peft
-
-            return origin_of(peft.PeftConfig.from_pretrained(name).base_model_name_or_path)[0], ""
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        folder = folder_of(name, download=True)
-        return config.dtype or torch.float32, str(folder.absolute()) if folder else ""
+    if is_adapter(name):
+        return origin_of(load_adapter_config(name).base_model_name_or_path)[0], ""
+    dtype, folder = load_config(name).dtype, folder_of(name, download=True)
+    return dtype or torch.float32, str(folder.absolute()) if folder else ""
 
 
 def save_pretrained(

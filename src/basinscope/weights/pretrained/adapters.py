@@ -55,13 +55,12 @@ def unloaded(model: nn.Module, label: str = "The model") -> Any:
 
 def without_adapter(model: nn.Module) -> Any:
     """A copy of the network as it was before it got its adapter, if it has one."""
+    return _replaced(twin(network_in(model)[1]), lambda _, layer: _base_layer(layer))
 
-    def original(_: str, layer: Any) -> nn.Module:
-        if hasattr(layer, "original_module"):
-            return original(_, layer.original_module)
-        return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
 
-    return _replaced(twin(network_in(model)[1]), original)
+def _base_layer(layer: Any) -> nn.Module:
+    layer = getattr(layer, "original_module", layer)
+    return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
 
 
 def with_empty_adapter(plain: nn.Module, like: nn.Module, label: str) -> dict[str, Tensor]:
@@ -137,8 +136,7 @@ def _folded(layer: Any, path: str, label: str) -> nn.Module:
     for part in layer.modules():
         for name, parameter in list(part.named_parameters(recurse=False)):
             setattr(part, name, nn.Parameter(parameter.clone(), parameter.requires_grad))
-    base = getattr(layer, "original_module", layer)
-    base = base.get_base_layer() if hasattr(base, "get_base_layer") else base
+    base = _base_layer(layer)
     try:
         expected = probes.layer_output(layer, base)
         if hasattr(layer, "unload_and_optionally_merge_module"):

@@ -1,6 +1,7 @@
 """Having `transformers` and `peft` load a model or an adapter, without running its code."""
 
 import inspect
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from basinscope.errors import BasinscopeError
+from basinscope.errors import BasinscopeError, brief
 from basinscope.runtime.switches import seeded
+from basinscope.weights.pretrained.parts import pretrained_in
 
 TASKS = {
     "causal": "AutoModelForCausalLM",
@@ -52,11 +54,11 @@ def load_whole(
     supplied: Mapping[str, Tensor] | None = None,
     **where: Any,
 ) -> Any:
-    """The model in float32, with the head of `task` or of the pretrained model `like`.
+    """The model in float32, with the head of `task` or of the pretrained model in `like`.
 
     `supplied` holds the weights that an adapter will add, such as a classifier's head.
     """
-    supplied = supplied or {}
+    supplied, like = supplied or {}, None if like is None else pretrained_in(like)[1]
     config = load_config(name, like, **where)
     precision = config.dtype
     for key, weight in supplied.items():
@@ -106,6 +108,21 @@ def _model_class(transformers: Any, name: str, config: Any, task: str, like: Any
     if config.is_encoder_decoder and chosen != "classification":
         raise BasinscopeError(f"{name} is an encoder-decoder; build a bs.Objective for it.")
     return getattr(transformers, TASKS[chosen])
+
+
+def load_tokenizer(name: str, **where: Any) -> Any:
+    """None if its files are absent: transformers then makes one up, of special tokens alone."""
+    with quiet_transformers(name, "the tokenizer of ") as transformers:
+        found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
+    return found if len(found) > len(found.all_special_ids) else None
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    """The object in a JSON file. Empty if there is no such file."""
+    try:
+        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+    except (ValueError, TypeError, OSError) as error:
+        raise BasinscopeError(f"{file} is damaged ({brief(error)}). Copy it again.") from error
 
 
 def load_adapter_config(name: str) -> Any:

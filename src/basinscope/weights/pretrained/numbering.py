@@ -11,7 +11,7 @@ from torch import Tensor
 
 from basinscope.errors import BasinscopeError
 from basinscope.runtime.logs import attempt
-from basinscope.weights.pretrained.loading import file_of, has_tokenizer, quiet_transformers
+from basinscope.weights.pretrained import loading
 
 ABSENT = -1
 # Rows that a model keeps free, and a fine-tune may give a name of its own.
@@ -42,12 +42,8 @@ class Numbering:
         return own.detach().to(tensor).index_copy(axis, self.shared, taken)
 
 
-def token_count(model: Any) -> int:
+def token_count(config: Any) -> int:
     """The rows of a pretrained model's embedding. Zero if it reads no tokens."""
-    return configured_tokens(model.config)
-
-
-def configured_tokens(config: Any) -> int:
     return getattr(config.get_text_config(), "vocab_size", None) or 0
 
 
@@ -58,7 +54,7 @@ def tokenizer_place(model: Any) -> str:
 
 def token_numbering(place: str, count: int, model: Any, label: str) -> Numbering:
     """Of a checkpoint with `count` rows and a tokenizer at `place`. Without one, by position."""
-    numbers = [number if number < count else ABSENT for number in range(token_count(model))]
+    numbers = [number if number < count else ABSENT for number in range(token_count(model.config))]
     if not numbers or have_same_files(place, tokenizer_place(model)):
         return Numbering("vocab_size", torch.tensor(numbers, dtype=torch.long), count)
     theirs, ours = vocabulary_at(place, count), vocabulary_at(tokenizer_place(model), len(numbers))
@@ -92,23 +88,19 @@ def _some(tokens: list[str]) -> str:
 
 def vocabulary_at(place: str, rows: int) -> dict[str, int]:
     """The tokens that have a row. Empty if there is no tokenizer on this machine."""
-    if not place or not has_tokenizer(place, local_files_only=True):
+    if not place or not loading.has_tokenizer(place, local_files_only=True):
         return {}
     return {token: number for token, number in _tokens_at(place).items() if number < rows}
 
 
 def _tokens_at(place: str) -> dict[str, int]:
     with attempt("loading a checkpoint's tokenizer", BasinscopeError):
-        with quiet_transformers(place, "the tokenizer of ") as transformers:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                place, trust_remote_code=False, local_files_only=True
-            )
-        is_made_up = len(tokenizer) <= len(tokenizer.all_special_ids)  # For lack of files.
-        return {} if is_made_up else tokenizer.get_vocab()
+        tokenizer = loading.load_tokenizer(place, local_files_only=True)
+        return {} if tokenizer is None else tokenizer.get_vocab()
     # A tokenizer with code of its own may still list its tokens in the usual file.
-    if (file := file_of(place, "tokenizer.json", local_files_only=True)) is None:
+    if (file := loading.file_of(place, "tokenizer.json", local_files_only=True)) is None:
         return {}
-    with quiet_transformers(place, "the tokenizer of ") as transformers:
+    with loading.quiet_transformers(place, "the tokenizer of ") as transformers:
         return transformers.PreTrainedTokenizerFast(tokenizer_file=str(file)).get_vocab()
 
 
@@ -117,7 +109,7 @@ def have_same_files(first: str, second: str) -> bool:
     if first == second or not first or not second:
         return True
     pairs = [
-        [file_of(place, name, local_files_only=True) for place in (first, second)]
+        [loading.file_of(place, name, local_files_only=True) for place in (first, second)]
         for name in _VOCABULARY_FILES
     ]
     found = [(one, other) for one, other in pairs if one or other]
@@ -160,7 +152,7 @@ def axes_of(model: Any, setting: str) -> dict[str, int]:
         config = type(model.config).from_dict(model.config.to_dict())
         owner = config.get_text_config() if setting == "vocab_size" else config
         setattr(owner, setting, getattr(owner, setting) + more)
-        with quiet_transformers(type(model).__name__), torch.device("meta"):
+        with loading.quiet_transformers(type(model).__name__), torch.device("meta"):
             shapes.append({name: t.shape for name, t in type(model)(config).state_dict().items()})
     return {
         name: axis

@@ -108,12 +108,12 @@ def differ(state: Mapping[str, Any], names: list[str]) -> bool:
     )
 
 
-def untie(model: nn.Module, names: list[str], values: Mapping[str, Tensor] | None = None) -> None:
+def untie(model: nn.Module, names: list[str], values: Mapping[str, Tensor]) -> None:
     """Give each of these names a parameter of its own, which may still share memory."""
     for name in names:
         layer, _, attribute = name.rpartition(".")
         shared = model.get_parameter(name)
-        value = (values or {}).get(name, shared.detach())
+        value = values.get(name, shared.detach())
         setattr(model.get_submodule(layer), attribute, nn.Parameter(value, shared.requires_grad))
     if (pretrained := pretrained_in(model)[1]) is not None:
         pretrained.config.tie_word_embeddings = False

@@ -16,12 +16,7 @@ from basinscope.weights import files
 from basinscope.weights.checkpoints import KeyedPath, load_weights
 from basinscope.weights.pretrained import loading
 from basinscope.weights.pretrained.adapters import without_adapter
-from basinscope.weights.pretrained.numbering import (
-    class_numbering,
-    configured_tokens,
-    token_count,
-    token_numbering,
-)
+from basinscope.weights.pretrained.numbering import class_numbering, token_count, token_numbering
 from basinscope.weights.pretrained.parts import (
     active_adapters,
     adapter_owner,
@@ -59,11 +54,10 @@ def read_for(
         return fit(load_weights(checkpoint))
     with files.located(Path(checkpoint).expanduser()) as file:
         place = str(file.parent.absolute())
-        load: Callable[[str, nn.Module, str], Any]
-        if file.stem == "adapter_model" and loading.is_adapter(place):
-            is_plain, load = _adapter_means_the_same(place, model, label), _load_adapter
+        if is_adapter := file.stem == "adapter_model" and loading.is_adapter(place):
+            is_plain = _adapter_means_the_same(place, model, label)
         elif _is_whole_model(file) and pretrained_in(model)[1] is not None:
-            is_plain, load = _model_means_the_same(place, model, label), _load_model
+            is_plain = _model_means_the_same(place, model, label)
         else:
             is_in_place = file.is_relative_to(Path(checkpoint).expanduser())
             return fit(load_weights(checkpoint if is_in_place else file))
@@ -71,7 +65,9 @@ def read_for(
             state = load_weights(file)
             with attempt("reading the tensors as they are stored", BasinscopeError):
                 return fit(state)
-        return fit(translated(load(place, model, label), model, label))
+        if is_adapter:
+            return fit(translated(_load_adapter(place, model, label), model, label))
+        return fit(translated(loading.load_whole(place, like=model), model, label))
 
 
 def module_for(model: nn.Module, module: nn.Module) -> Translated | None:
@@ -93,7 +89,7 @@ def loaded_for(model: nn.Module, name: str) -> Any:
     """A pretrained model or an adapter, which may be on the hub, with the head of `model`."""
     if loading.is_adapter(name):
         return _load_adapter(name, model, name, fetch=True)
-    return _load_model(name, model, name)
+    return loading.load_whole(name, like=model)
 
 
 def _saved_adapter(state: Any, folder: Path) -> Path:
@@ -111,17 +107,12 @@ def _is_whole_model(file: Path) -> bool:
 def _model_means_the_same(place: str, model: nn.Module, label: str) -> bool:
     _, ours = pretrained_in(model)
     config = loading.load_config(place, ours)
-    count = configured_tokens(config)
     return (
         not has_adapter(model)
         and not config_differences(config, ours.config)
-        and token_numbering(place, count, ours, label).is_same
+        and token_numbering(place, token_count(config), ours, label).is_same
         and class_numbering(config, ours, label).is_same
     )
-
-
-def _load_model(name: str, model: nn.Module, _: str) -> Any:
-    return loading.load_whole(name, like=pretrained_in(model)[1])
 
 
 def _adapter_means_the_same(place: str, model: nn.Module, label: str) -> bool:
@@ -138,7 +129,7 @@ def _adapter_means_the_same(place: str, model: nn.Module, label: str) -> bool:
         return False
     if pretrained is None or not loading.has_tokenizer(place):
         return True
-    return token_numbering(place, token_count(pretrained), pretrained, label).is_same
+    return token_numbering(place, token_count(pretrained.config), pretrained, label).is_same
 
 
 def _load_adapter(name: str, model: nn.Module, label: str, *, fetch: bool = False) -> Any:

@@ -73,7 +73,7 @@ def _numberings(theirs: nn.Module, model: nn.Module, label: str) -> list[Numberi
     (_, one), (_, other) = pretrained_in(theirs), pretrained_in(model)
     if one is None or other is None:
         return []
-    tokens = token_numbering(tokenizer_place(one), token_count(one), other, label)
+    tokens = token_numbering(tokenizer_place(one), token_count(one.config), other, label)
     return [tokens, class_numbering(one.config, other, label)]
 
 

@@ -13,7 +13,6 @@ from basinscope.weights.pretrained import loading
 from basinscope.weights.pretrained.adapters import plain_layer_name, unloaded
 from basinscope.weights.pretrained.numbering import (
     axes_of,
-    configured_tokens,
     have_same_files,
     named,
     token_count,
@@ -65,7 +64,7 @@ def widened(model: nn.Module, checkpoints: Sequence[Any]) -> nn.Module | None:
 
 def _note_renamed_tokens(model: Any, names: Sequence[str]) -> None:
     """A token whose row every fine-tune has given to a special one was spare, whatever its name."""
-    place, rows = tokenizer_place(model), token_count(model)
+    place, rows = tokenizer_place(model), token_count(model.config)
     if all(have_same_files(name, place) for name in names):
         return
     theirs = list(filter(None, (vocabulary_at(name, rows) for name in names)))
@@ -77,7 +76,7 @@ def _note_renamed_tokens(model: Any, names: Sequence[str]) -> None:
 
 def _name_spare_rows(model: Any, name: str) -> None:
     """Take over a tokenizer that puts tokens in rows which the model has and does not use."""
-    if pretrained_in(model)[1] is not model or not (rows := token_count(model)):
+    if pretrained_in(model)[1] is not model or not (rows := token_count(model.config)):
         return
     if have_same_files(name, tokenizer_place(model)):
         return
@@ -121,10 +120,11 @@ def _unties(checkpoint: Any, model: nn.Module) -> bool:
 def _tied_to_head(model: nn.Module) -> list[list[str]]:
     _, pretrained = pretrained_in(model)
     head = None if pretrained is None else pretrained.get_output_embeddings()
-    own = set() if head is None else {id(parameter) for parameter in head.parameters()}
-    tied = {names[0]: names for names in tied_names(model)} if own else {}
-    weights = {name: model.get_parameter(name) for name in tied}
-    return [tied[name] for name, weight in weights.items() if id(weight) in own and weight.ndim > 1]
+    if head is None:
+        return []
+    own = {id(parameter) for parameter in head.parameters()}
+    weights = ((names, model.get_parameter(names[0])) for names in tied_names(model))
+    return [names for names, weight in weights if id(weight) in own and weight.ndim > 1]
 
 
 def _adapts(adapter: Any, layer: str) -> bool:
@@ -143,21 +143,21 @@ def _adapts(adapter: Any, layer: str) -> bool:
 
 def _has_more_tokens(name: str, model: Any) -> bool:
     """Only a bare pretrained model can grow: an adapter or a wrapper may depend on its size."""
-    if pretrained_in(model)[1] is not model or has_adapter(model) or not token_count(model):
+    if pretrained_in(model)[1] is not model or has_adapter(model) or not token_count(model.config):
         return False
     counts = []
     if loading.is_adapter(name):
         counts = loading.saved_token_counts(model, loading.load_adapter_weights(name))
     elif loading.is_whole_model(name):
-        counts = [configured_tokens(loading.load_config(name, model))]
-    return any(count > token_count(model) for count in counts)
+        counts = [token_count(loading.load_config(name, model))]
+    return any(count > token_count(model.config) for count in counts)
 
 
 @torch.no_grad()
 def _grow(model: Any, name: str) -> None:
     """Take over the new rows and the tokenizer of a checkpoint that keeps the model's numbers."""
-    theirs, old = unloaded(loaded_for(model, name), name), token_count(model)
-    place, count = tokenizer_place(theirs), token_count(theirs)
+    theirs, old = unloaded(loaded_for(model, name), name), token_count(model.config)
+    place, count = tokenizer_place(theirs), token_count(theirs.config)
     if not token_numbering(place, count, model, name).theirs.equal(torch.arange(old)):
         return
     with loading.quiet_transformers(name):
