@@ -25,6 +25,12 @@ def small_pictures(monkeypatch):
     monkeypatch.setattr(planning, "grid_for", lambda _, real=planning.grid_for: real(9))
 
 
+@pytest.fixture
+def unrendered_figures(monkeypatch):
+    """A report's figures are built but not laid out, for tests of which files a command writes."""
+    monkeypatch.setattr("basinscope.reporting.figures.svg_text", lambda _: "<svg></svg>")
+
+
 @pytest.fixture(params=CASES)
 def case(request):
     return CASES[request.param]()

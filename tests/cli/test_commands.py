@@ -77,7 +77,7 @@ def test_help_does_not_import_torch():
     "command",
     [f"inspect {SPEC} epoch1.pt --stages convergence", f"compare {SPEC} epoch1.pt epoch2.pt"],
 )
-def test_a_diagnosis_writes_its_folder(command, tmp_path):
+def test_a_diagnosis_writes_its_folder(command, tmp_path, unrendered_figures):
     result = run(f"{command} --out out --budget 2h --json")
     summary = json.loads(result.stdout)
     assert "Plan for a budget of 7200 s" in result.stderr

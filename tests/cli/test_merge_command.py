@@ -17,6 +17,8 @@ from tests.basins.test_merge_resume import Work
 from tests.cli.test_commands import SPEC, case, run, summary_of  # noqa: F401  An automatic fixture.
 from tests.integrations.test_hub import TEXT, build, peft, save, transformers
 
+pytestmark = pytest.mark.usefixtures("unrendered_figures")
+
 HUB = "hf:base --text book.txt --arg window=4"
 TASKS = """
 import torch, basinscope as bs

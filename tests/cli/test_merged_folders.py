@@ -17,6 +17,8 @@ from tests.cli.test_merge_command import (  # noqa: F401  Fixtures.
 )
 from tests.integrations.test_hub import WORDS, build, peft, transformers, word_tokenizer
 
+pytestmark = pytest.mark.usefixtures("unrendered_figures")
+
 PLAIN = "--no-align --no-repair --out merged"
 
 

@@ -21,6 +21,8 @@ from basinscope.reporting import page
 from tests.cli.test_commands import run
 from tests.kill_points import assert_never_mixed, contents, kill_points
 
+pytestmark = pytest.mark.usefixtures("unrendered_figures")
+
 PROJECT = """
 import torch, basinscope as bs
 

@@ -84,7 +84,11 @@ def test_sorted_data_gives_what_shuffled_data_gives(models, call):
 
 def test_sorted_data_gets_the_same_inspection(models):
     mixed, in_order = (
-        bs.inspect(bs.Objective(models[0], F.cross_entropy, FORMS["loader"](*data)), budget=1e5)
+        bs.inspect(
+            bs.Objective(models[0], F.cross_entropy, FORMS["loader"](*data)),
+            stages=["problems", "convergence"],
+            budget=1e5,
+        )
         for data in (blobs(), by_class(*blobs()))
     )
     assert in_order.attrs["verdict"] == mixed.attrs["verdict"]
