@@ -105,10 +105,30 @@ def test_a_narrow_valley_is_followed_by_the_gauss_newton_step():
     assert (found["verdict"], found["recoverable"]["step"]) == ("still descending", "Gauss-Newton")
 
 
+def test_a_narrow_valley_is_followed_also_if_only_the_loss_is_seen():
+    shared, difference = normal(300, 1), normal(300, 1, seed=1)
+    inputs = torch.cat([shared + difference / 60, shared - difference / 60], 1)
+    model = nn.Sequential(at_zero(2, 2), at_zero(2))
+    model[0].weight.data += torch.eye(2)
+    model[1].weight.data += torch.tensor([15.0, -15.0])
+    objective = bs.Objective(
+        model, None, (inputs, difference), forward=lambda m, b: F.mse_loss(m(b[0]), b[1])
+    )
+    tree = bs.inspect(objective, stages=["convergence"], budget=1e5, threshold=0.1)
+    assert tree["recovery"]["gain"].sel(trial="Gauss-Newton") > 0.15
+
+
 def test_a_minimum_that_ignores_its_inputs_is_no_good_news():
     found = summary_of(at_zero(2), (normal(900, 2), normal(900, 1, seed=1)))
     assert (found["verdict"], found["problems"]) == ("minimum, within tolerance", [])
     assert found["findings"][0]["tone"] == "warning"
+
+
+def test_a_dead_network_is_not_cleared_on_too_few_examples():
+    model = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 1))
+    model[0].bias.data -= 100
+    found = json.dumps(summary_of(model, (normal(4, 2), normal(4, 1))))
+    assert "No problem was found" not in found and "needs 16 examples, and had 4" in found
 
 
 def test_one_graph_is_answered_with_a_caveat():

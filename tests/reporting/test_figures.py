@@ -5,8 +5,11 @@ from xml.etree import ElementTree
 import matplotlib
 import numpy as np
 import pytest
+import torch
 import xarray as xr
+from torch import nn
 
+import basinscope as bs
 from basinscope.errors import BasinscopeError
 from basinscope.findings.finding import Finding
 from basinscope.formats.results import save
@@ -27,6 +30,19 @@ def drawn_text(figure):
     return [text.text for text in root.iter("{http://www.w3.org/2000/svg}text")]
 
 
+def test_a_band_on_few_examples_is_the_interval_of_that_loss():
+    objective = bs.Objective(nn.Linear(2, 1), nn.MSELoss(), (torch.randn(3, 2), torch.randn(3, 1)))
+    line, own = bs.line(objective, None, nn.Linear(2, 1), points=3), objective.evaluate()
+
+    def band(result):
+        corners = plot(result).axes[0].collections[0].get_paths()[0].vertices
+        return np.unique(corners[corners[:, 0] == 0, 1])
+
+    assert band(line) == pytest.approx([float(own.loss_low), float(own.loss_high)], rel=1e-4)
+    students = float(own.loss) + 4.303 * float(own.loss_se) * np.array([-1, 1])
+    assert band(line.drop_vars(["loss_low", "loss_high"])) == pytest.approx(students, rel=1e-2)
+
+
 def reading(result):
     return panels_of(result)[0].reading
 
@@ -38,7 +54,9 @@ def test_a_line_shows_its_losses_band_chord_and_barrier():
     np.testing.assert_array_equal(axes.lines[0].get_ydata(), hill().loss)
     np.testing.assert_array_equal(lines["barrier"], [[0.5, 0.5], [0.5, 2.5]])
     np.testing.assert_allclose(lines["chord"][:, 1], 0.5)
-    assert axes.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(2.5 + 0.196)
+    assert axes.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(
+        2.5 + 0.196, rel=1e-5
+    )
     assert figure.get_supxlabel().replace("\n", " ") == (
         "From sgd.pt to adam.pt the loss rises 2 ± 0.12 above the chord between the ends, "
         "at α = 0.5."

@@ -59,6 +59,13 @@ def test_the_work_fits_and_keeps_what_is_needed(budget, each):
     assert bench.now <= budget
 
 
+def test_no_budget_cuts_a_verdict_to_a_handful_of_examples():
+    bench = Bench(1e-3)
+    bench.with_usual_stages(each=1.0)
+    bench.runner.run()
+    assert bench.ran == {"needed": (8, 10)}
+
+
 def test_an_ample_budget_takes_everything():
     ran = Bench(1e6).with_usual_stages(1e-6).run()
     assert ran == {"needed": (10_000, 50), "extra": (10_000, 100), "picture": (10_000, 700)}

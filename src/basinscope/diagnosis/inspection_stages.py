@@ -266,8 +266,7 @@ class Inspection:
         self._note_recovery()
 
     def _is_open(self) -> bool:
-        is_settled = self._known.is_flat or self._known.recovered_by()
-        return self._landscape.task.loss is not None and not is_settled
+        return not (self._known.is_flat or self._known.recovered_by())
 
     def _try_gauss_newton(self, allowed: Allowance) -> None:
         self._curvature.release()

@@ -105,8 +105,19 @@ class Recovery:
         vars(self).pop("_gradient", None)  # It is as large as the model.
 
     def try_gauss_newton(self, hessian: Hessian, products: int) -> None:
+        """Without the outputs, only in the last layer: they are linear in it, so G = H there."""
+
         def search() -> xr.Dataset:
-            operator = hessian(self._parts.fit, matrix="gauss-newton")
+            fit = self._parts.fit
+            if fit.task.loss is None:
+                operator = hessian(fit)
+                last = max(reversed(operator.names), key=lambda name: self._point[name].ndim > 1)
+                layer = last.rpartition(".")[0]
+                operator = operator.block(
+                    [name for name in operator.names if name.rpartition(".")[0] == layer]
+                )
+            else:
+                operator = hessian(fit, matrix="gauss-newton")
             step = _conjugate_gradients(operator, products)
             move = partial(self._step, operator.layout.unflatten(step), -1)
             return self._search(convergence.GAUSS_NEWTON, [move], first=0.3, speed=norm(step))

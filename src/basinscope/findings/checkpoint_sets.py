@@ -10,6 +10,8 @@ from basinscope.findings.finding import Finding, Tone
 from basinscope.findings.paths import REESTIMATE, SAFE, Relation
 from basinscope.findings.words import listed, number
 
+_CHECK = "Check their average before you rely on it."
+_NOT_KNOWN = "Some barriers are not known well enough; more examples would narrow them."
 _AFTERWARDS = {
     verdicts.SAME_AFTER_ALIGNMENT: "a low path after alignment",
     verdicts.JOINED: "a low path on a trained curve",
@@ -29,19 +31,25 @@ def set_findings(relations: Sequence[Relation], *, recomputed: bool) -> list[Fin
         usual = np.median([loss for loss, _ in losses.values()])
         figures = listed([f"{number(losses[name][0])} for {name}" for name in worse])
         evidence.insert(0, f"The loss is {figures}, against a median of {number(usual)}.")
-    tone: Tone = "warning" if apart or worse else "good"
-    answer = Finding("Basin", _answer(basins, apart, worse), " ".join(evidence), tone)
+    blocked = [each for each in apart if each.barriers["line"].verdict == verdicts.DIFFERENT]
+    tone: Tone = "warning" if blocked or worse else "neutral" if apart else "good"
+    answer = Finding("Basin", _answer(basins, apart, blocked, worse), " ".join(evidence), tone)
 
     good = worth_averaging(relations)
+    if apart and not (blocked or worse):
+        return [answer, Finding("Averaging", _CHECK, _NOT_KNOWN, tone)]
     if len(good) < 2:
         aligned = all(each.verdict in verdicts.RELATIONS[:2] for each in relations) and not worse
         advice = "Align them before averaging." if aligned else "Do not average them as they are."
         detail = "`basinscope merge` aligns and averages checkpoints, and measures the result."
         return [answer, Finding("Averaging", advice, detail, tone)]
     others = [name for name in losses if name not in good]
-    advice = f"Leave {listed(others)} out of an average." if others else SAFE
-    if len(others) >= len(good):
+    odd = [n for n in others if n in worse or any(_within(e, [n, *good]) for e in blocked)]
+    advice = f"Leave {listed(odd)} out of an average." if odd else _CHECK if others else SAFE
+    if len(odd) >= len(good):
         advice = f"Average only within one basin, as with {listed(good)}."
+    if odd and (undecided := [name for name in others if name not in odd]):
+        advice += f" It is undecided whether {listed(undecided)} can join it."
     return [answer, Finding("Averaging", advice, REESTIMATE if recomputed else "", tone)]
 
 
@@ -51,7 +59,9 @@ def worth_averaging(relations: Sequence[Relation]) -> list[str]:
     return [name for name in _basins(relations, _losses(relations))[0] if name not in worse]
 
 
-def _answer(basins: list[list[str]], apart: list[Relation], worse: list[str]) -> str:
+def _answer(
+    basins: list[list[str]], apart: list[Relation], blocked: list[Relation], worse: list[str]
+) -> str:
     main, total = basins[0], sum(map(len, basins))
     higher = f"{listed(worse)} {'has' if len(worse) == 1 else 'have'} a clearly higher loss"
     if len(basins) == 1:
@@ -61,12 +71,10 @@ def _answer(basins: list[list[str]], apart: list[Relation], worse: list[str]) ->
     besides = f", and {higher}" if worse else ""
     outside = [name for basin in basins[1:] for name in basin]
     if len(main) == 1:
-        sure = all(each.barriers["line"].verdict == verdicts.DIFFERENT for each in apart)
-        are = "are" if sure else "are shown to be"
+        are = "are" if blocked == apart else "are shown to be"
         return f"No two of the {total} checkpoints {are} in the same basin as they stand{besides}."
-    if len(outside) >= len(main):
+    if blocked and len(outside) >= len(main):
         return f"The {total} checkpoints fall into {len(basins)} sets: {_sets(basins)}{besides}."
-    blocked = [each for each in apart if each.barriers["line"].verdict == verdicts.DIFFERENT]
     odd = [n for n in outside if any(_within(e, [n, *main]) for e in blocked)]
     if not odd:
         return f"It is undecided whether {listed(outside)} can join the other {len(main)}{besides}."

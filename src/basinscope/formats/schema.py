@@ -81,6 +81,7 @@ def slice_kind(meaning: str, *more: list[Variable], anchored: bool = True, **axe
 def _path(dim: str) -> list[Variable]:
     barrier = estimate("", "barrier", "the most that the loss rises above the chord from 0 to 1")
     barrier += on("", **{f"barrier_{dim}": "the position of the barrier"})
+    barrier += on(dim, RECENT, loss_low="the lower end of the loss's 95% interval", loss_high=_HIGH)
     low = on("", RECENT, default_threshold="a barrier under this counts as low")
     return with_held_out(barrier) + low + on("", distance="the distance between the ends' weights")
 

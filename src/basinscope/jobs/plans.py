@@ -9,6 +9,7 @@ from basinscope.jobs.stages import Cost, Stage
 # The rest of the budget absorbs set-up, drawing and the error of the timings.
 _PLANNED_SHARE = 0.75
 _USUAL_LEAST_EXAMPLES = 256
+_LEAST_EXAMPLES = 8  # No verdict or advice may rest on fewer, whatever the budget.
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,14 @@ def examples_for(steps: Sequence[Step], room: float, most: int, batch: int) -> i
     sparing = room / sum(step.cost.seconds(1, step.cost.least) for step in steps)
     needed = [step for step in steps if not step.stage.optional]
     # Less than one batch says little, so what is optional is rather left out.
-    least = 2 if needed else min(batch, 32)
+    least = max(_LEAST_EXAMPLES, 0 if needed else min(batch, 32))
     bare = room / sum(step.cost.seconds(1, 2 * step.cost.least) for step in needed or steps)
     examples = int(max(ample, min(sparing, _USUAL_LEAST_EXAMPLES), min(bare, 64), least))
     if examples >= most:
         return most
     # Whole batches: batch norm makes a short one much sharper.
-    return examples - examples % batch if examples > batch else examples
+    whole = examples - examples % batch
+    return whole if whole >= _LEAST_EXAMPLES else examples
 
 
 def fitted(steps: Sequence[Step], room: float, examples: int) -> list[Step]:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from basinscope.findings.words import matrix_name, number, percent, with_error
 from basinscope.reporting import style
-from basinscope.reporting.panel import Z_95, Panel, Table, names, scalar
+from basinscope.reporting.panel import Panel, Table, interval, names, scalar
 
 MOST_BARS = 16
 
@@ -77,8 +77,8 @@ def _draw_group(axes: Axes, group: Group) -> None:
     width = high - low or 1
     axes.set_xlim(low - 0.03 * width if low < 0 else low, high + 0.2 * width)
     axes.set_ylim(len(labels) - 0.5, -0.5)
-    interval = "" if whiskers is None else f", with {group.interval}"
-    axes.set_xlabel(style.literal(group.label, 40) + interval)
+    shown = "" if whiskers is None else f", with {group.interval}"
+    axes.set_xlabel(style.literal(group.label, 40) + shown)
     if group.form is percent:
         axes.xaxis.set_major_formatter(style.percent_tick)
         axes.set_xticks([t for t in axes.get_xticks() if 0 <= t <= min(1, axes.get_xlim()[1])])
@@ -127,7 +127,8 @@ def trace_panels(result: xr.Dataset) -> list[Panel]:
 
 
 def _bar(result: xr.Dataset, name: str, label: str = "") -> Bar:
-    return Bar(label, scalar(result, name), Z_95 * scalar(result, f"{name}_se"))
+    low, high = map(float, interval(result, name))
+    return Bar(label, scalar(result, name), ends=(low, high))
 
 
 def _estimate(result: xr.Dataset, name: str, form: Callable[[Any], str] = number) -> str:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from basinscope.findings.words import number, with_error
 from basinscope.objective.provenance import options_of
 from basinscope.reporting import style
-from basinscope.reporting.panel import Z_95, Panel, loss_sentence, measured, names, scalar
+from basinscope.reporting.panel import Panel, interval, loss_sentence, measured, names, scalar
 
 _SETS = (("", "data", style.BLUE), ("held_out_", "held out", style.ORANGE))
 
@@ -175,8 +175,8 @@ def _draw_losses(axes: Axes, result: xr.Dataset, dim: str) -> None:
         label = label if "held_out_loss" in result else ""
         axes.plot(x, loss, color=colour, lw=1.8, label=label, **dots)
         if f"{prefix}loss_se" in result:
-            margin = Z_95 * style.finite(result[f"{prefix}loss_se"])
-            style.band(axes, x[done], (loss - margin)[done], (loss + margin)[done], colour)
+            low, high = interval(result, f"{prefix}loss")
+            style.band(axes, x[done], low[done], high[done], colour)
     if style.scale_for(axes, drawn):  # a band that reaches zero must not stretch the scale
         axes.set_ylim(np.nanmin(drawn) / 1.5, np.nanmax(drawn) * 1.5)
     borders = style.edges(x)

@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator
 
 from basinscope.findings.learning_rates import blew_up, learning_rate_finding, noise_scale_finding
 from basinscope.reporting import style
-from basinscope.reporting.panel import Z_95, Panel, scalar, table_along
+from basinscope.reporting.panel import Panel, interval, scalar, table_along
 
 _COLUMNS = {"trial_rate": "rate", "trial_steps": "steps", "trial_loss": "loss"}
 
@@ -31,12 +31,12 @@ def _draw_trials(axes: Axes, result: xr.Dataset) -> None:
     start, failed = scalar(result, "start_loss"), blew_up(result)
     rates, lengths = result["trial_rate"].values, result["trial_steps"].values
     losses = np.where(failed, np.nan, style.finite(result["trial_loss"]))
-    margins = Z_95 * result["trial_loss_se"].values
+    low, high = np.where(failed, np.nan, interval(result, "trial_loss"))
     at_top: Any = {"transform": axes.get_xaxis_transform(), "linestyle": "", "marker": "x"}
     for length in np.unique(lengths):
         own, colour = lengths == length, style.BLUE if length == lengths.max() else style.MUTED
         axes.plot(rates[own], losses[own], "o-", ms=4, color=colour, label=f"{length:,} steps")
-        style.band(axes, rates[own], (losses - margins)[own], (losses + margins)[own], colour)
+        style.band(axes, rates[own], low[own], high[own], colour)
         axes.plot(rates[own & failed], np.full(sum(own & failed), 0.97), color=colour, **at_top)
     axes.axhline(start, color=style.MUTED, linestyle=":", label="before training")
     if failed.any():

@@ -8,7 +8,7 @@ from basinscope.findings.words import number, percent
 from basinscope.reporting import style
 from basinscope.reporting.bars import Bar, Group, bars_panel
 from basinscope.reporting.heat import Heights, draw_cells
-from basinscope.reporting.panel import Z_95, Panel, names, scalar, table_along
+from basinscope.reporting.panel import Panel, interval, names, scalar, table_along
 
 _ROLES = {"parent": style.BLUE, "stage": style.MUTED, "merged": style.GREEN}
 _MOST_WITH_VALUES = 8
@@ -49,7 +49,7 @@ def merge_panels(result: xr.Dataset) -> list[Panel]:
     roles, losses = result["role"].values, result[f"{prefix}loss"].values
 
     def bars(name: str) -> list[Bar]:
-        margins = Z_95 * result.get(f"{name}_se", result[name] * np.nan).values
+        margins = (interval(result, name)[1] - result[name]).values
         colours = [_ROLES.get(role, style.BLUE) for role in roles]
         rows = zip(names(result, "network"), result[name].values, margins, colours, strict=True)
         return [Bar(*row) for row in rows]

@@ -10,9 +10,8 @@ import xarray as xr
 from matplotlib.figure import FigureBase
 
 from basinscope.findings.words import number, percent
+from basinscope.linalg.sampling import t_factor
 from basinscope.reporting.style import SIZE, dress, shortened
-
-Z_95 = 1.96  # standard errors on each side of a 95% interval
 
 
 class Table(NamedTuple):
@@ -46,6 +45,16 @@ def subject_of(result: xr.Dataset) -> str:
     """The names of the weights that were measured."""
     labels = [shortened(label, 40) for label in json.loads(result.attrs.get("weights", "{}"))]
     return " · ".join(labels if len(labels) <= 4 else [labels[0], "…", labels[-1]])
+
+
+def interval(result: xr.Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The stored 95% interval of a variable, or else Student's for so many examples."""
+    if f"{name}_low" in result:
+        return result[f"{name}_low"].values, result[f"{name}_high"].values
+    key = "held_out_examples" if name.startswith("held_out_") else "examples"
+    value = result[name]
+    margin = t_factor(result.attrs.get(key, np.inf)) * result.get(f"{name}_se", np.nan)
+    return (value - margin).values, (value + margin).values
 
 
 def scalar(result: xr.Dataset, name: str) -> float:

@@ -79,6 +79,9 @@ def path_dataset(samples: Samples, dim: str, positions: Array) -> xr.Dataset:
         height, where = barrier(positions[cells], [by_cell[int(cell)] for cell in cells])
         result = result.assign(height.variables(f"{prefix}barrier"))
         result[f"{prefix}barrier_{dim}"] = where
+        ends = np.full((len(positions), 2), np.nan)
+        ends[cells] = [by_cell[int(cell)].interval() for cell in cells]
+        result[f"{prefix}loss_low"], result[f"{prefix}loss_high"] = ((dim, end) for end in ends.T)
     return result
 
 

@@ -3,17 +3,21 @@
 from basinscope.diagnosis.problems.check import Check, Symptom
 from basinscope.diagnosis.problems.layer_table import blocked_layers
 from basinscope.diagnosis.problems.rescaling import rescaled_layers
+from basinscope.diagnosis.problems.signals import LEAST_EXAMPLES
 from basinscope.diagnosis.problems.specimens import linear, network, task
 from basinscope.diagnosis.problems.subject import Subject
+from basinscope.errors import BasinscopeError
 
 DEAD_SHARE = 0.8
 
 
 def _find(subject: Subject) -> Symptom | None:
     where, share = blocked_layers(subject.signals, "dead", DEAD_SHARE)
+    tried = subject.signals.attrs["examples"]
+    if not where and tried < LEAST_EXAMPLES:
+        raise BasinscopeError(f"it needs {LEAST_EXAMPLES} examples, and had {tried}")
     if not where:
         return None
-    tried = subject.signals.attrs["examples"]
     sign = f"in layer {where[0]}, {share} of the units are off on all {tried:,} examples tried"
     return Symptom(where, sign, "They pass no gradient, so they stay off.")
 
