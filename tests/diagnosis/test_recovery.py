@@ -43,7 +43,7 @@ def test_the_parts_share_no_example():
 
 def test_the_interval_covers_the_gain_on_the_distribution():
     """With standard normal inputs, weights w have the loss ‖w − truth‖² + 1."""
-    truth, covered = torch.full((20,), 0.2), 0
+    truth, covered, widths, errors = torch.full((20,), 0.2), 0, [], []
     for seed in range(30):
         inputs = normal(300, 20, seed=seed)
         targets = (inputs @ truth + normal(300, seed=100 + seed))[:, None]
@@ -55,8 +55,11 @@ def test_the_interval_covers_the_gain_on_the_distribution():
         reached = trial.length * 2 * (x * y).mean(0)
         gain = truth.square().sum() - (reached - truth).square().sum()
         covered += bool(trial.gain_low <= gain <= trial.gain_high)
-        assert 0 < trial.gain_high - trial.gain_low < 1.5
+        widths.append(trial.gain_high - trial.gain_low)
+        errors.append(trial.gain - gain)
     assert covered >= 26
+    needed = 2 * 1.96 * torch.stack(errors).square().mean().sqrt()
+    assert sum(widths) / 30 < 1.5 * needed
 
 
 @pytest.mark.parametrize("best", [1e-2, 0.7, 40])
