@@ -3,7 +3,9 @@
 import torch
 
 import basinscope as bs
+from basinscope.curvature.product_passes import ProductPasses
 from basinscope.objective.base_job import Job
+from basinscope.runtime import timing
 from tests.cases import CASES
 
 
@@ -18,13 +20,13 @@ def test_a_block_of_a_scaled_matrix_is_the_scaled_block():
     torch.testing.assert_close(whole.block(names).scaled_by_weights().dense(), expected)
 
 
-def test_a_subset_is_scaled_on_either_side_of_the_wrapper():
-    whole = bs.hessian(CASES["mlp"]().objective(), batch_size=4)
-    sizes, vector = whole.layout.flatten(whole.point).abs(), whole.gradient
-    part = whole.on_every(2) @ (sizes * vector)
-    assert not torch.allclose(part, whole @ (sizes * vector))
-    torch.testing.assert_close(whole.scaled_by_weights().on_every(2) @ vector, sizes * part)
-    torch.testing.assert_close(whole.on_every(2).scaled_by_weights() @ vector, sizes * part)
+def test_timing_a_product_takes_one_term_and_counts_them_all(monkeypatch):
+    data = torch.randn(12, 2), torch.randn(12, 2)
+    whole = bs.hessian(bs.Objective(torch.nn.Linear(2, 2), torch.nn.MSELoss(), data), batch_size=4)
+    taken = []
+    monkeypatch.setattr(ProductPasses, "_add_products", lambda *_: taken.append(1))
+    monkeypatch.setattr(timing, "clock", lambda: 5.0 * len(taken))
+    assert (whole.time_product(), len(taken)) == (15, 1)
 
 
 def test_stored_products_keep_their_keys(monkeypatch):
@@ -39,11 +41,10 @@ def test_stored_products_keep_their_keys(monkeypatch):
     data = torch.randn(8, 2), torch.randn(8, 2)
     whole = bs.hessian(bs.Objective(model, torch.nn.MSELoss(), data))
     stepped = whole.preconditioned(torch.optim.SGD(model.parameters(), 0.1))
-    for each in (whole, whole.on_every(2), stepped.block(["bias"]), whole.scaled_by_weights()):
+    for each in (whole, stepped.block(["bias"]), whole.scaled_by_weights()):
         each @ torch.ones(each.size)
     assert keys == [
         "[('weight', 'bias'), 1, True]",
-        "[('weight', 'bias'), 2, True]",
         "[('bias',), 1, False]",
         "[('weight', 'bias'), 1, 'weights']",
     ]

@@ -137,7 +137,7 @@ class FrozenData:
     def few(self, examples: int) -> Any:
         """One batch of up to so many examples, from all over the largest block."""
         block = max(self.blocks, key=lambda block: block.examples)
-        return nested.take(block.content, _order(block.examples, 0)[:examples].sort().values)
+        return nested.take(block.content, seeded_order(block.examples, 0)[:examples].sort().values)
 
     def gather(self, rows: Tensor) -> Iterator[tuple[Tensor, Any]]:
         """These rows with their examples: one batch, or one for each run of blocks of a shape."""
@@ -169,7 +169,7 @@ class FrozenData:
         """A seeded choice of examples, in their order and in batches of the same size."""
         if examples >= self.examples:
             return self
-        order = _order(self.units, seed)
+        order = seeded_order(self.units, seed)
         if self.divisible:
             return self.take(order[:examples].sort().values)
         sizes = torch.tensor(list(map(count, self.cut())), device="cpu")[order]
@@ -177,14 +177,14 @@ class FrozenData:
 
     def split(self, shares: Sequence[float], seed: int) -> list[Tensor]:
         """Seeded, shuffled parts of the units. The copies of a unit stay in one part."""
-        order = _order(self.units, seed)
-        places = _order(self.distinct, seed).argsort()[self._originals[order]]
+        order = seeded_order(self.units, seed)
+        places = seeded_order(self.distinct, seed).argsort()[self._originals[order]]
         edges = (round(self.distinct * share) for share in accumulate(shares, initial=0.0))
         return [order[(start <= places) & (places < stop)] for start, stop in pairwise(edges)]
 
     def deal(self, parts: int, seed: int) -> list[Tensor]:
         """Equal parts as from `split`, each in the order of the data."""
-        hands = (_order(self.distinct, seed) % parts)[self._originals]
+        hands = (seeded_order(self.distinct, seed) % parts)[self._originals]
         return [(hands == part).nonzero()[:, 0] for part in range(parts)]
 
     @cached_property
@@ -227,7 +227,7 @@ class FrozenData:
         rows = torch.arange(self.examples, device="cpu")
         sizes = [block.examples for block in self.blocks]
         shapes = torch.tensor(self._shapes, device="cpu").repeat_interleave(self._starts.diff())
-        order = _order(self.examples, 0)  # Ranks must agree, whatever their seeds.
+        order = seeded_order(self.examples, 0)  # Ranks must agree, whatever their seeds.
         rows[shapes.argsort(stable=True)] = order[shapes[order].argsort(stable=True)]
         blocks = (
             Block(nested.concatenate([batch for _, batch in self.gather(own)]), block.sizes)
@@ -273,7 +273,7 @@ class FrozenData:
         )
 
 
-def _order(units: int, seed: int) -> Tensor:
+def seeded_order(units: int, seed: int) -> Tensor:
     return torch.randperm(units, generator=torch.Generator().manual_seed(seed), device="cpu")
 
 

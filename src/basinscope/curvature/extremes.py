@@ -111,8 +111,9 @@ def eigenvalues(
         return describe(pairs, operator, goal)
 
     def measure(block: Curvature) -> xr.Dataset:
-        if block.size < goal.count:
-            return _table(_all_pairs(block, goal))
+        if block.size < goal.count:  # It gives all the eigenvalues that it has.
+            every = Goal(block.size, "largest" if which == "both" else which, tol, floor)
+            return _table(population_eigenpairs(block, every))
         return _table(population_eigenpairs(block, goal, **search))
 
     return layer_by_layer(operator, layers, measure, "eigenvalues", asdict(goal))
@@ -168,12 +169,6 @@ def describe(pairs: Eigenpairs, operator: Curvature, goal: Goal) -> xr.Dataset:
     return operator.labelled(_table(pairs), "eigenvalues", asdict(goal))
 
 
-def _all_pairs(block: Curvature, goal: Goal) -> Eigenpairs:
-    """A layer with fewer eigenvalues than were asked for gives all that it has."""
-    which: Which = "largest" if goal.which == "both" else goal.which
-    return population_eigenpairs(block, Goal(block.size, which, goal.tol, goal.floor))
-
-
 def _table(pairs: Eigenpairs) -> xr.Dataset:
     table = xr.Dataset(
         {
@@ -185,9 +180,8 @@ def _table(pairs: Eigenpairs) -> xr.Dataset:
         },
         coords={"mode": np.arange(len(pairs.values))},
     )
-    return (
-        table if pairs.population is None else with_population(table, pairs.population, ("mode",))
-    )
+    assert pairs.population is not None
+    return with_population(table, pairs.population, ("mode",))
 
 
 class EigenvalueMap(NamedTuple):
@@ -204,25 +198,21 @@ def eigenvalue_map(
     point_at: Callable[[tuple[int, int]], Point],
     shape: tuple[int, int],
     *,
-    tol: float = 1e-2,
-    floor: float = 0.5,
-    max_products: int = 100,
     earlier: Point | None = None,
     keep: Callable[[Point], None] | None = None,
-    **matrix: Unpack[MatrixOptions],
 ) -> EigenvalueMap:
     """Both ends of the spectrum at `point_at((row, column))`, for a grid of `shape`.
 
     The grid is walked back and forth, so that each point starts from a neighbour's eigenvectors.
     After each point, `keep` gets tensors from which a later call goes on, as `earlier`.
     """
-    goal = Goal(1, "both", tol, floor)
+    goal = Goal(1, "both", tol=1e-2, floor=0.5)
     found = EigenvalueMap(
         np.full(shape, np.nan), np.full(shape, np.nan), np.zeros(shape, bool), np.zeros(shape, int)
     )
     columns = range(shape[1])
     walk = [(row, column) for row in range(shape[0]) for column in columns[:: (-1) ** row]]
-    operator = hessian(landscape, point_at(walk[0]), **matrix)
+    operator = hessian(landscape, point_at(walk[0]))
     start, done = None, 0
     if earlier is not None:
         found = EigenvalueMap(*(earlier[name].numpy() for name in found._fields))
@@ -232,7 +222,7 @@ def eigenvalue_map(
         operator.move_to(point_at(cell))
         try:
             pairs = eigenpairs(
-                operator, goal, start=start, max_products=max_products, seed=landscape.seed + visit
+                operator, goal, start=start, max_products=100, seed=landscape.seed + visit
             )
         except NotFiniteError:
             continue

@@ -129,16 +129,17 @@ def hessian(
     if share.ranks:
         options["ranks"] = share.world_size
     context = partial(twice_differentiable, device=landscape.device)
+    description = Description(tuple(names), options | {"preconditioner": None})
     passes = ProductPasses(
         landscape,
         landscape.differentiable(point, dtype, (names, context)),
         NamedWeights(point, weights_name(weights, "model")),
-        Description(tuple(names), options | {"preconditioner": None}),
+        description,
         share=share,
         budget=budget,
         batch_size=None if batch_size is None else whole_number("batch_size", batch_size),
     )
-    operator = Curvature(passes, passes)
+    operator = Curvature(passes, passes, description)
     if by_weights:
         return operator.scaled_by_weights()
     return operator.preconditioned(scaling) if scaling else operator

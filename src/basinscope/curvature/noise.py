@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from basinscope.batches.frozen import count
+from basinscope.batches.frozen import count, seeded_order
 from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
 from basinscope.errors import BasinscopeError
 from basinscope.linalg.sampling import t_factor
@@ -112,8 +112,7 @@ def _groups(landscape: Landscape, number: int) -> _Groups:
     shares = weighing.shares["loss"]
     batches: list[Callable[[], Iterable[WeightedBatch]]]
     if weighing.per_example and not (landscape.batchnorm == "batch" and landscape.has_batchnorm):
-        order = torch.randperm(len(shares), generator=torch.Generator().manual_seed(landscape.seed))
-        members = order.tensor_split(min(number, len(shares)))
+        members = seeded_order(len(shares), landscape.seed).tensor_split(min(number, len(shares)))
         batches = [partial(_batches_of, weighing, rows) for rows in members]
         parts = [shares[rows] for rows in members]
     else:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,14 +16,14 @@ from torch import Tensor
 from basinscope.curvature.groups import GroupSummaries
 from basinscope.curvature.preconditioners import OptimizerState, Preconditioner
 from basinscope.curvature.product_passes import ProductPasses
-from basinscope.curvature.products import Block, Products, Scaled, Subset
+from basinscope.curvature.products import Description, Products, Scaled
 from basinscope.curvature.stability import UpdateRule
 from basinscope.errors import BasinscopeError
 from basinscope.linalg.symmetric import blank_rows, multiply, vectors_within
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.progress import task
 from basinscope.runtime.switches import full_precision
-from basinscope.runtime.timing import Budget
+from basinscope.runtime.timing import Budget, timed
 from basinscope.weights.points import ParameterLayout, Point
 
 
@@ -49,11 +50,11 @@ class Curvature:
     True
     """
 
-    def __init__(self, passes: ProductPasses, products: Products) -> None:
+    def __init__(self, passes: ProductPasses, products: Products, description: Description) -> None:
         """`passes` holds the model and its graphs, which all matrices made from this one share."""
-        self._passes, self._products = passes, products
+        self._passes, self._products, self._description = passes, products, description
         self.objective, self.dtype = passes.landscape, passes.dtype
-        self.device, self.names = passes.landscape.device, products.description.names
+        self.device, self.names = passes.landscape.device, description.names
         shapes = tuple(passes.parameters[name].shape for name in self.names)
         self.layout = ParameterLayout(self.names, shapes, self.dtype)
         self.size = self.layout.size
@@ -61,7 +62,7 @@ class Curvature:
         self._advance: Callable[[int], None] = lambda count: None
 
     def __repr__(self) -> str:
-        matrix = self._products.description.options["matrix"]
+        matrix = self._description.options["matrix"]
         return f"<{matrix} of {self.size:,} parameters, {self.dtype}>"
 
     def __matmul__(self, vectors: Any) -> Any:
@@ -173,7 +174,7 @@ class Curvature:
 
     def _stored(self, rows: Tensor, compute: Callable[[], Tensor], *what: str) -> Tensor:
         """What a job has kept of these products, or else `compute()`."""
-        matrix = [self.objective.data.fingerprint, *self._products.description.key]
+        matrix = [self.objective.data.fingerprint, *self._description.key]
         products = self.objective.job.products([*matrix, rows, *what], compute)
         self._advance(len(rows))
         return products.to(self.device)
@@ -233,22 +234,21 @@ class Curvature:
 
     def block(self, names: Sequence[str]) -> "Curvature":
         """A diagonal block, on the same kept graphs."""
-        return Curvature(self._passes, Block(self._products, names))
-
-    @property
-    def batches(self) -> int:
-        """How many terms a product adds up: one for each batch, and one for any penalty."""
-        return len(self._passes.graph_sizes)
+        options = {**self._description.options, "parameters": list(names)}
+        description = replace(self._description, names=tuple(names), options=options)
+        return Curvature(self._passes, self._products, description)
 
     @property
     def graph_bytes(self) -> int:
         """The bytes of all batches' graphs, kept or not: a product's cost, without timing it."""
         return sum(self._passes.graph_sizes)
 
-    def on_every(self, stride: int) -> "Curvature":
-        """The part that every so many batches contribute, on the same kept graphs."""
-        self._passes.first_order()
-        return Curvature(self._passes, Subset(self._products, stride))
+    @torch.inference_mode(False)
+    def time_product(self) -> float:
+        """About how many seconds a product takes, from the time of its first term."""
+        terms = len(self._passes.graph_sizes)
+        parts = self._parts(self.gradient[None]), self._parts(blank_rows(self, 1))
+        return terms * timed(self.device, lambda: self._passes.multiply(*parts, stride=terms))
 
     def preconditioned(self, source: Preconditioner | OptimizerState) -> "Curvature":
         """√D·H·√D, on the same kept graphs. Its results hold the optimizer's stability limit."""
@@ -264,13 +264,21 @@ class Curvature:
             name: torch.as_tensor(known.get(name, 0.0), dtype=self.dtype, device=self.device)
             for name in self.names
         }
-        return Curvature(self._passes, Scaled(self._products, roots.__getitem__, source.rule))
+        return self._scaled(roots.__getitem__, source.rule)
 
     def scaled_by_weights(self) -> "Curvature":
         """|w|·H·|w|, on the same kept graphs."""
         weights = self._passes.parameters
-        scaled = Scaled(self._products, lambda name: weights[name].detach().abs(), "weights")
-        return Curvature(self._passes, scaled)
+        return self._scaled(lambda name: weights[name].detach().abs(), "weights")
+
+    def _scaled(
+        self, root: Callable[[str], Tensor], by: UpdateRule | Literal["weights"]
+    ) -> "Curvature":
+        options = dict(self._description.options, preconditioner=by)
+        if isinstance(by, UpdateRule):
+            options |= {"preconditioner": by.name, "learning_rate": by.learning_rate}
+        description = replace(self._description, scaling=by, options=options)
+        return Curvature(self._passes, Scaled(self._products, root), description)
 
     @property
     def point(self) -> Point:
@@ -314,7 +322,7 @@ class Curvature:
 
     def labelled(self, result: xr.Dataset, kind: str, options: Mapping[str, Any]) -> xr.Dataset:
         """`result` with the provenance of this matrix."""
-        description, weights = self._products.description, {self._passes.label: self.point}
+        description, weights = self._description, {self._passes.label: self.point}
         if isinstance(rule := description.scaling, UpdateRule) and kind != "layers":
             result = result.assign(stability_limit=rule.limit, stability_threshold=rule.threshold)
         return labelled(result, kind, self.objective, weights, {**options, **description.options})

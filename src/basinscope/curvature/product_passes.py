@@ -51,7 +51,7 @@ class ProductPasses:
         budget: MemoryBudget,
         batch_size: int | None,
     ) -> None:
-        self.landscape, self.model_loss, self.description = landscape, model_loss, description
+        self.landscape, self.model_loss = landscape, model_loss
         self.budget, self.memory = budget, budget.graphs
         self.parameters = {name: model_loss.parameters[name] for name in description.names}
         self.dtype = self.parameters[description.names[0]].dtype
@@ -101,7 +101,7 @@ class ProductPasses:
         return self._first_order
 
     def multiply(self, directions: Parts, totals: Parts, stride: int = 1) -> None:
-        """The first pass at a point takes every term, whatever the `stride`."""
+        """Over every `stride` terms of the loss, but the first pass at a point takes them all."""
         self.share.require_same(directions)
         first = self._first_order is None
 

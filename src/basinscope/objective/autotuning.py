@@ -35,10 +35,10 @@ class TuningChoices:
         if self._store is not None:
             self._store(key, value)
 
-    def reported(self, *places: str) -> dict[str, Any]:
-        """The choices made for everywhere, or for one of `places`."""
+    def reported(self, place: str) -> dict[str, Any]:
+        """The choices made for everywhere, or for `place`."""
         split = ((*key.partition(":"), value) for key, value in self.made.items())
-        return {what: value for what, _, where, value in split if not where or where in places}
+        return {what: value for what, _, where, value in split if where in ("", place)}
 
     @contextmanager
     def stored(

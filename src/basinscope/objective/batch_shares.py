@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from basinscope.batches import nested, objects
-from basinscope.batches.frozen import FrozenData, count
+from basinscope.batches.frozen import FrozenData, count, seeded_order
 from basinscope.batches.rows import features, order_shows
 from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.objective.denominators import Denominators, MeanInLoss, batch_denominators
@@ -145,7 +145,8 @@ def _found(replica: Replica, data: FrozenData, mode: str, size: int, size_is_fix
         only_loss = unexplained == ["loss"]
         cut = _cut_for_errors(data, size) if may_cut and adds_up and only_loss else None
         with replica.running(mode):
-            weights = _denominators(replica, data.cut(cut))
+            terms = [_loss_and_terms(replica, batch)[1] for batch in data.cut(cut)]
+        weights = batch_denominators(terms, list(map(count, data.cut(cut))))
         if weights is None or not adds_up:
             cut, weights = None, list(map(count, data.cut()))
             is_coupled = is_coupled or not per_example
@@ -172,7 +173,7 @@ def _found(replica: Replica, data: FrozenData, mode: str, size: int, size_is_fix
 def _is_symmetric(replica: Replica, data: FrozenData) -> bool:
     """Whether a batch's loss ignores the order of its rows, unlike one over pairs or over time."""
     batch = data.blocks[0].cut(None)[0]
-    order = torch.randperm(count(batch), generator=torch.Generator().manual_seed(0), device="cpu")
+    order = seeded_order(count(batch), 0)
     with replica.running(), attempt("reordering a batch", *UNSUPPORTED, verdict=True):
         return close(*(_loss_and_terms(replica, b)[0] for b in (batch, nested.take(batch, order))))
     return False
@@ -275,12 +276,6 @@ def _loss_and_terms(replica: Replica, batch: Any) -> tuple[Tensor, list[MeanInLo
         loss = replica.task.score(*replica.forward(batch))
         loss = loss.mean() if loss.ndim else loss
     return loss.detach().cpu(), watch.terms_of(loss)
-
-
-def _denominators(replica: Replica, batches: list[Any]) -> Sequence[float] | None:
-    """A weight for each batch under which their losses add up, or None if there is none."""
-    losses = [_loss_and_terms(replica, batch)[1] for batch in batches]
-    return batch_denominators(losses, list(map(count, batches)))
 
 
 def _spread(weights: Sequence[float], batches: list[Any]) -> Tensor:

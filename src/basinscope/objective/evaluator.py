@@ -134,7 +134,7 @@ class Evaluator:
     def _time_sizes(self) -> int:
         limit = autotuning.largest_batch(self._footprint, self.replica.device)
         with self.replica.running():
-            return autotuning.choose_size(self._run, self.data, limit, self.replica.device)
+            return autotuning.choose_size(self._outputs, self.data, limit, self.replica.device)
 
     @property
     def statistics_batches(self) -> list[Any]:
@@ -223,10 +223,14 @@ class Evaluator:
         return [*found, task.penalty_of(self.replica.module)]
 
     def _outputs(self, batch: Any, draw: int = 0) -> list[Tensor]:
-        values, tally, metrics = self._run(batch, draw)
+        replica = self.replica
+        with replica.drawing(draw):
+            output, target = replica.forward(batch)
+        with replica.drawing(draw + 1):
+            values, tally, metrics = self._scores(replica.task, batch, output, target)
         tally = values.new_zeros(2, dtype=torch.long) if tally is None else tally
         found = [values, tally, *metrics.values()]
-        return [each.detach() for each in found] if self.replica.mode.gradients else found
+        return [each.detach() for each in found] if replica.mode.gradients else found
 
     def summaries(
         self, weighted_batches: list[WeightedBatch], *totals: np.ndarray
@@ -250,13 +254,6 @@ class Evaluator:
             Measurement({name: float(c[row]) for name, c in columns.items()}, own, shares, copies)
             for row, own in enumerate(units)
         ]
-
-    def _run(self, batch: Any, draw: int = 0) -> tuple[Tensor, Any, dict[str, Tensor]]:
-        replica = self.replica
-        with replica.drawing(draw):
-            output, target = replica.forward(batch)
-        with replica.drawing(draw + 1):
-            return self._scores(replica.task, batch, output, target)
 
     def _scores(
         self, task: Task, batch: Any, output: Any, target: Any

@@ -197,10 +197,8 @@ class _SlopeCheck:
         for name, part in direction.items():
             if (gradient := self._gradient[name]) is not None:
                 products = gradient.to_dense() * part
-                predicted, squares = (
-                    predicted + float(products.sum()),
-                    squares + float(products.norm()) ** 2,
-                )
+                predicted += float(products.sum())
+                squares += float(products.norm()) ** 2
         slopes = []
         for step in _STEPS:
             ahead, behind = self._either_side(direction, step)

@@ -32,7 +32,6 @@ from basinscope.objective.observations import sketch
 from basinscope.objective.provenance import labelled
 from basinscope.objective.replica import Replica, RunMode
 from basinscope.objective.skeleton import SharedState
-from basinscope.objective.task import Task
 from basinscope.runtime.checks import one_of, whole_number
 from basinscope.runtime.logs import UNSUPPORTED, attempt
 from basinscope.weights.points import Point, Weights, is_finite, weights_name
@@ -75,6 +74,8 @@ class Landscape:
         self.copies = ModelCopies(shared.skeleton, seed)
         self.data, self.held_out, self.sources = shared.data, shared.held_out, shared.sources
         self.expected, self.layout = shared.skeleton.expected, shared.skeleton.layout
+        self.task, self.frozen_base = shared.skeleton.task, shared.skeleton.frozen_base
+        self.sample = shared.skeleton.sample  # A batch of a few real examples.
         self.choices, self.job = TuningChoices(shared.choices), Job()
         self.seconds_spent = 0.0  # Before the call, as on loading the model. Budgets count it.
         self._evaluators: dict[tuple[FrozenData, str, frozenset[str], bool], Evaluator] = {}
@@ -103,11 +104,6 @@ class Landscape:
         in_training = self._skeleton.mode.resting if self.batchnorm == "batch" else frozenset()
         return self.frozen_norms | (in_training & self._skeleton.norm_layers)
 
-    @property
-    def frozen_base(self) -> set[str]:
-        """Frozen weights that are too large to copy, which a point shares with the model."""
-        return self._skeleton.frozen
-
     def has_model_of(self, other: "Landscape") -> bool:
         """False if the objective copied its model anew between the two."""
         return self._skeleton is other._skeleton
@@ -116,15 +112,6 @@ class Landscape:
     def has_batchnorm(self) -> bool:
         """Whether it has any that is not at rest."""
         return bool(self._skeleton.norm_layers - self.resting)
-
-    @property
-    def sample(self) -> Any:
-        """A batch of a few real examples."""
-        return self._skeleton.sample
-
-    @property
-    def task(self) -> Task:
-        return self._skeleton.task
 
     @property
     def replica(self) -> Replica:
@@ -143,18 +130,14 @@ class Landscape:
         batchnorm: str | None = None,
         examples: int | None = None,
         held_out: bool = True,
-        draw: int = 0,
     ) -> "Landscape":
-        """The same function in another batch-norm mode, or on a seeded subset of the data.
-
-        Subsets with different `draw` are independent.
-        """
+        """The same function in another batch-norm mode, or on a seeded subset of the data."""
         other = copy.copy(self)
         other.batchnorm = one_of("batchnorm", batchnorm or self.batchnorm, MODES)
         other.held_out = self.held_out if held_out else None
         if examples is not None:
-            other.data = self._subset(self.data, whole_number("examples", examples), draw)
-            other.held_out = other.held_out and self._subset(other.held_out, examples, draw)
+            other.data = self._subset(self.data, whole_number("examples", examples))
+            other.held_out = other.held_out and self._subset(other.held_out, examples)
         return other
 
     def as_asked(self, batchnorm: str | None) -> "Landscape":
@@ -197,11 +180,8 @@ class Landscape:
         """The same function with other random draws, which takes other copies of the model."""
         other = copy.copy(self)
         if seed != self.seed:
-            other.seed, other.copies, other._evaluators = (
-                seed,
-                ModelCopies(self._skeleton, seed),
-                {},
-            )
+            other.seed, other.copies = seed, ModelCopies(self._skeleton, seed)
+            other._evaluators = {}
             other.use_mode(self.copies.mode)
         return other
 
@@ -216,7 +196,7 @@ class Landscape:
             if weights is not None and weights is not self.model:
                 self._require_same_function(weights)
             # Training goes on changing the others. A frozen base may be most of the memory.
-            frozen = skeleton.frozen
+            frozen = self.frozen_base
             given = {name: t if name in frozen else t.clone() for name, t in live.items()}
         elif isinstance(weights, str | os.PathLike | Mapping):
             label = weights_name(weights, "The state dict")
@@ -372,10 +352,10 @@ class Landscape:
             "evaluator": json.dumps(self.choices.reported(self.evaluator().name)),
         }
 
-    def _subset(self, data: FrozenData, examples: int, draw: int) -> FrozenData:
-        if (data, examples, draw) not in self._shared.subsets:
-            self._shared.subsets[data, examples, draw] = data.subset(examples, self.seed + draw)
-        return self._shared.subsets[data, examples, draw]
+    def _subset(self, data: FrozenData, examples: int) -> FrozenData:
+        if (data, examples) not in self._shared.subsets:
+            self._shared.subsets[data, examples] = data.subset(examples, self.seed)
+        return self._shared.subsets[data, examples]
 
     @torch.no_grad()
     def _time_formats(self) -> bool:

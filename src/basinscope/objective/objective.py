@@ -106,20 +106,12 @@ class Objective:
         draw = partial(freeze, examples=examples, seed=seed, batch_size=batch_size, dtype=dtype)
         frozen = draw(data, "data").resident_on(self.device)
         other = None if held_out is None else draw(held_out, "held_out").resident_on(self.device)
-        sources = DataSources(draw, [(data, frozen), (held_out, other)])
-        self._task = task
-        self._shared = self._examined(
-            model, trained_parts(model), frozen, other, sources, batch_size is not None
-        )
+        self._sources = DataSources(draw, [(data, frozen), (held_out, other)])
+        self._task, self._batch_size_is_fixed = task, batch_size is not None
+        self._shared = self._examined(model, trained_parts(model), frozen, other)
 
     def _examined(
-        self,
-        model: nn.Module,
-        trained: TrainedParts,
-        frozen: FrozenData,
-        other: FrozenData | None,
-        sources: DataSources,
-        batch_size_is_fixed: bool,
+        self, model: nn.Module, trained: TrainedParts, frozen: FrozenData, other: FrozenData | None
     ) -> SharedState:
         """Copy the model as it is now, and have the guard find out how it must be run."""
         task, dtype = self._task, working_dtype(model)
@@ -133,7 +125,8 @@ class Objective:
             skeleton.mode, found = guard.faithful_mode(copies, point)
             guard.require_agreement(copies, model, task, originals, found)
         as_copied = task, trained, settings_of(model, task)
-        shared = SharedState(skeleton, *as_copied, frozen, other, sources, batch_size_is_fixed)
+        as_drawn = frozen, other, self._sources, self._batch_size_is_fixed
+        shared = SharedState(skeleton, *as_copied, *as_drawn)
         shared.checked[(sketch(point),)] = skeleton.mode
         return shared
 
@@ -145,17 +138,15 @@ class Objective:
             settings_of(self.model, old.task) != old.settings
             and computes_otherwise(self.model, old.task, old.skeleton, self.seed)
         ):
-            self._shared = self._examined(
-                self.model, trained, old.data, old.held_out, old.sources, old.batch_size_is_fixed
-            )
+            self._shared = self._examined(self.model, trained, old.data, old.held_out)
         return self._shared
 
     def _landscape_for(self, checkpoints: Sequence[Weights]) -> Landscape:
         """The state of a new call, on a wider copy of the model if `checkpoints` need the room."""
         model, shared = self.model, self._current()
         if (wider := widened(unwrapped(model), checkpoints)) is not None:
-            data = shared.data, shared.held_out, shared.sources, shared.batch_size_is_fixed
-            model, shared = wider, self._examined(wider, trained_parts(wider), *data)
+            shared = self._examined(wider, trained_parts(wider), shared.data, shared.held_out)
+            model = wider
         return Landscape(model, shared, self.seed, self.batchnorm)
 
     def evaluate(self, weights: Weights = None) -> xr.Dataset:

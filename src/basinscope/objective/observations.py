@@ -124,10 +124,10 @@ def first_difference(
 class Reads(TorchFunctionMode):
     """Notes the ids of the tensors that are computed with, and refuses the `foreign` ones."""
 
-    def __init__(self, foreign: Mapping[int, str] | None = None) -> None:
+    def __init__(self, foreign: Mapping[int, str]) -> None:
         super().__init__()
         self.ids: set[int] = set()
-        self._foreign = foreign or {}
+        self._foreign = foreign
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         read = [id(t) for t in nested.tensors([*args, *(kwargs or {}).values()])]

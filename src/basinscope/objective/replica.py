@@ -158,10 +158,9 @@ class Replica:
         """The output and target of a batch, which is left as it was."""
         if self._trains or (self.is_plain and not self._is_recurrent_on_cuda):
             return self.task.apply(self.module, self.placed(batch))
-        with self._gradients(), ExitStack() as stack:
+        with self._gradients(), self._detaching(), ExitStack() as stack:
             if self.mode.training:
                 stack.enter_context(WithoutDropout())
-            stack.enter_context(self._detaching())
             if self._is_recurrent_on_cuda and torch.is_grad_enabled():
                 stack.enter_context(without_cudnn())
             if self._pristine is not None:

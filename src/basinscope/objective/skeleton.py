@@ -44,7 +44,8 @@ class Skeleton:
         self.layout = ParameterLayout(tuple(trainable), tuple(trainable.values()), dtype)
         frozen = {n for n, t in tensors.items() if isinstance(t, nn.Parameter)} - trainable.keys()
         self.footprint = Footprint(self.layout.size, sum(tensors[name].numel() for name in frozen))
-        self.frozen = frozen if self.footprint.has_large_base else set()
+        # Frozen weights that are too large to copy, which a point shares with the model.
+        self.frozen_base = frozen if self.footprint.has_large_base else set()
         self.norm_layers = frozenset(named_norm_layers(source.module))
         self.mode = RunMode(reloads=bool(extra))
         self.sample: Any = None  # A few real examples.
@@ -108,6 +109,6 @@ class SharedState:
     sources: DataSources
     batch_size_is_fixed: bool
     choices: dict[str, Any] = field(default_factory=dict)
-    subsets: dict[tuple[FrozenData, int, int], FrozenData] = field(default_factory=dict)
+    subsets: dict[tuple[FrozenData, int], FrozenData] = field(default_factory=dict)
     batch_shares: dict[tuple[FrozenData, str, bool], BatchShares] = field(default_factory=dict)
     checked: dict[tuple[str, ...], RunMode] = field(default_factory=dict)  # By the guard.

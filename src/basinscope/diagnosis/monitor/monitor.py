@@ -32,7 +32,7 @@ from basinscope.objective.gradient_check import where_gradients_hold
 from basinscope.objective.landscape import Landscape, ObjectiveLike, landscape_of
 from basinscope.objective.provenance import labelled
 from basinscope.runtime.checks import whole_number
-from basinscope.runtime.timing import now, timed
+from basinscope.runtime.timing import now
 from basinscope.weights.points import Point
 
 Record = dict[str, float]
@@ -411,9 +411,7 @@ class Monitor:
 
     def _try_product(self, operator: Curvature) -> None:
         """Find out whether Hessian-vector products can be taken at all, and what they cost."""
-        gradient, batches = operator.gradient, operator.batches
-        seconds = timed(operator.device, lambda: operator.on_every(batches) @ gradient)
-        self._budget.expected = self._max_products * batches * seconds
+        self._budget.expected = self._max_products * operator.time_product()
         self._is_slow = operator.graph_bytes >= _SLOW_BYTES
 
     def _measure_sharpness(self, operator: Curvature, record: Record) -> None:
