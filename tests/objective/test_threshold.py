@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
+from basinscope.objective.constant_network import ConstantNetwork
 from basinscope.objective.landscape import landscape_of
-from basinscope.objective.threshold import constant_loss, default_threshold
+from basinscope.objective.threshold import default_threshold
 
 DRAWS = torch.Generator().manual_seed(0)
 X = torch.randn(200, 4, generator=DRAWS)
@@ -88,12 +89,16 @@ CONSTANTS = {
 }
 
 
+def constant_loss(landscape):
+    return ConstantNetwork(landscape.differentiable()).lowest_loss(enough=0)
+
+
 @pytest.mark.filterwarnings("ignore:The result depends on how")
 @pytest.mark.parametrize("case", CONSTANTS)
 def test_the_best_constant_has_the_loss_of_its_closed_form(case):
     parts, expected = CONSTANTS[case]
     landscape = landscape_of(bs.Objective(*parts(), penalty=lambda _: 7.0))
-    assert constant_loss(landscape, landscape.point()) == pytest.approx(expected, rel=0.1)
+    assert constant_loss(landscape) == pytest.approx(expected, rel=0.1)
 
 
 def test_layers_that_cannot_be_reached_leave_the_output():
@@ -101,7 +106,7 @@ def test_layers_that_cannot_be_reached_leave_the_output():
         return batch[0] @ model.weight.T + model.bias, batch[1]
 
     landscape = landscape_of(bs.Objective(regressor(), F.mse_loss, (X, Y), forward=forward))
-    assert constant_loss(landscape, landscape.point()) == pytest.approx(VARIANCE, rel=0.01)
+    assert constant_loss(landscape) == pytest.approx(VARIANCE, rel=0.01)
 
 
 def test_a_line_stores_a_share_of_its_loss_or_of_the_constants():

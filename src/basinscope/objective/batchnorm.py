@@ -34,10 +34,6 @@ def named_norm_layers(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def norm_layers(module: nn.Module) -> list[Any]:
-    return list(named_norm_layers(module).values())
-
-
 def tensor_name(layer: str, tensor: str) -> str:
     return f"{layer}.{tensor}".lstrip(".")
 

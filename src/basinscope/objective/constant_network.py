@@ -63,7 +63,7 @@ class ConstantNetwork:
         free = [*self._rows.values(), *loose]
         first, gradients = self._loss_and_gradients(free)
         steps = [*spreads.values(), *[1.0] * len(loose)]
-        used = [place for place, each in enumerate(gradients) if each is not None and each.any()]
+        used = [place for place, each in enumerate(gradients) if each.any()]
         if not (used and enough < first < math.inf):
             return first
         return self._descend([free[i] for i in used], [steps[i] for i in used], first, enough)
@@ -112,10 +112,8 @@ class ConstantNetwork:
             found.append(loss if math.isfinite(loss) else math.inf)
             if found[-1] <= enough or len(found) > _MOST_PASSES:
                 raise _Finished
-            slope = torch.cat([
-                step * (torch.zeros_like(tensor) if each is None else each).flatten().cpu().double()
-                for tensor, each, step in zip(free, gradients, steps, strict=True)
-            ]).numpy()  # fmt: skip
+            scaled = zip(steps, gradients, strict=True)
+            slope = torch.cat([step * g.flatten().cpu().double() for step, g in scaled]).numpy()
             if not (math.isfinite(loss) and np.isfinite(slope).all()):
                 return 1.0, np.zeros_like(moves)  # Worse than the start, so the step is cut.
             return math.log(loss / first), slope / loss
@@ -126,17 +124,14 @@ class ConstantNetwork:
             minimize(log_loss, np.zeros(sum(sizes)), jac=True, method="L-BFGS-B", options=options)
         return min(found)
 
-    def _loss_and_gradients(self, free: list[Tensor]) -> tuple[float, list[Tensor | None]]:
-        total, gradients = -self._floor, list[Tensor | None]([None] * len(free))
+    def _loss_and_gradients(self, free: list[Tensor]) -> tuple[float, list[Tensor]]:
+        total, gradients = -self._floor, [torch.zeros_like(each) for each in free]
         with self._network.running(), torch.enable_grad():
             for loss in self.losses(self._constant):
                 total += float(loss.detach())
-                if not loss.requires_grad:
-                    continue
-                for place, part in enumerate(torch.autograd.grad(loss, free, allow_unused=True)):
-                    if part is not None:
-                        before = gradients[place]
-                        gradients[place] = part if before is None else before + part
+                if loss.requires_grad:
+                    parts = torch.autograd.grad(loss, free, materialize_grads=True)
+                    gradients = [each + part for each, part in zip(gradients, parts, strict=True)]
         return total, gradients
 
     def _constant(self, key: Key, output: Tensor) -> Tensor:

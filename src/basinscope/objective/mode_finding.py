@@ -13,7 +13,7 @@ from basinscope.batches.frozen import FrozenData, count
 from basinscope.errors import BasinscopeError, brief
 from basinscope.objective import observations
 from basinscope.objective.batch_shares import examples_are_independent
-from basinscope.objective.batchnorm import named_norm_layers, norm_layers
+from basinscope.objective.batchnorm import named_norm_layers
 from basinscope.objective.model_copies import ModelCopies
 from basinscope.objective.replica import MACHINERY, Replica, RunMode, is_from_torch_nn
 from basinscope.runtime.logs import UNSUPPORTED, attempt, gave_up
@@ -26,7 +26,7 @@ _MARK = 0.8203125  # A value that no computation is likely to give.
 
 def training_classes(module: nn.Module) -> list[frozenset[type]]:
     """The sets of classes worth leaving in training mode: each of the user's own, then all."""
-    norms = norm_layers(module)
+    norms = named_norm_layers(module).values()
     own = [m for m in module.modules() if not is_from_torch_nn(m) and m not in norms]
     own = [m for m in own if not any(c.__module__.endswith(".dropout") for c in type(m).__mro__)]
     classes = list(dict.fromkeys(map(type, own)))

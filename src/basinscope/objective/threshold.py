@@ -34,9 +34,17 @@ def default_threshold(
 def loss_scale(
     landscape: Landscape, point: Point, loss: float, examples: int | None = None, times: float = 1
 ) -> float:
-    """The larger of `times` the loss and the best constant's, both counted from the floor."""
-    few, factor = _few(landscape, point, examples)
+    """The larger of `times` the loss and the best constant's, both counted from the floor.
+
+    The search for that constant starts from `point`, and ends once it is the smaller. So a model
+    that is far from its floor, such as a language model, costs two passes over a few examples.
+    """
+    size = min(landscape.footprint.examples_within(_WIDEST_BYTES, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+    few = landscape.variant(examples=size, held_out=False)
+    few.replica.load(point)
     evaluator, key = few.evaluator(), sketch(point)
+    is_summed = "loss" in evaluator.batch_shares.summed
+    factor = (examples or landscape.examples) / few.examples if is_summed else 1
     # A model that differentiates its outputs has a loss that shifting them does not reach.
     if not (key in evaluator.floors or has_true_zero(few.task) or few.replica.mode.gradients):
         evaluator.floors[key] = None
@@ -46,42 +54,16 @@ def loss_scale(
             with network.running():
                 evaluator.floors[key] = floor_of(ConstantNetwork(network))
     floor, height = evaluator.floors.get(key) or (0.0, abs(loss) / factor)
-    return constant_loss(landscape, point, times * factor * height, examples, floor)
-
-
-def _few(landscape: Landscape, point: Point, examples: int | None) -> tuple[Landscape, float]:
-    """A subset with the replica at `point`, and the factor from its loss to that of `examples`."""
-    size = min(landscape.footprint.examples_within(_WIDEST_BYTES, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
-    few = landscape.variant(examples=size, held_out=False)
-    few.replica.load(point)
-    is_summed = "loss" in few.evaluator().batch_shares.summed
-    return few, (examples or landscape.examples) / few.examples if is_summed else 1
-
-
-@torch.inference_mode(False)
-def constant_loss(
-    landscape: Landscape,
-    point: Point,
-    least: float = 0.0,
-    examples: int | None = None,
-    floor: float = 0.0,
-) -> float:
-    """The loss above `floor` of the best network that ignores its inputs, or `least` if more.
-
-    The search starts from `point` and ends when it falls below `least`. So a model that is far
-    from a loss of zero, such as a language model, costs two passes over a few examples.
-    """
-    few, factor = _few(landscape, point, examples)
-    evaluator, key = few.evaluator(), (sketch(point), floor)
+    least = times * factor * height
     enough = least / factor
-    lowest, sought = evaluator.constant_losses.get(key, (math.inf, math.inf))
+    lowest, sought = evaluator.constant_losses.get((key, floor), (math.inf, math.inf))
     if enough < lowest <= sought:
         lowest = -math.inf
         with attempt("finding the best constant's loss", BasinscopeError, *UNSUPPORTED):
-            few.settle()
+            few.settle(point)
             network = ConstantNetwork(DifferentiableLoss(few.replica, evaluator), floor)
             lowest = network.lowest_loss(enough)
-        evaluator.constant_losses[key] = lowest, enough
+        evaluator.constant_losses[key, floor] = lowest, enough
     return factor * lowest if enough < lowest < math.inf else least
 
 

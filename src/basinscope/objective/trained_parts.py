@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from basinscope.objective.batchnorm import norm_layers
+from basinscope.objective.batchnorm import named_norm_layers
 from basinscope.objective.copies import unwrapped
 from basinscope.runtime.torch_internals import plain_name
 
@@ -36,9 +36,8 @@ def _resting(model: nn.Module) -> Iterator[str]:
             if not child.training and (is_leaf or _is_frozen(child)):
                 inside = child.named_modules(prefix=f"{name}.{own_name}".lstrip("."))
                 yield from (each for each, layer in inside if not layer.training)
-    norms = set(norm_layers(model))
-    for name, layer in model.named_modules():
-        if layer in norms and not layer.training and layer.weight is not None and _is_frozen(layer):
+    for name, layer in named_norm_layers(model).items():
+        if not layer.training and layer.weight is not None and _is_frozen(layer):
             yield name
 
 

@@ -40,11 +40,6 @@ def in_precision(dtype: torch.dtype, precision: torch.dtype) -> torch.dtype:
     return precision if dtype.is_floating_point else dtype
 
 
-def synchronise(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
 def channels_last_is_safe(weight: torch.Tensor, stride: Sequence[int]) -> bool:
     """In that order, torch 2.13 corrupts memory in the gradient of a narrow strided 1×1 kernel.
 

@@ -5,14 +5,13 @@ from collections.abc import Callable
 
 import torch
 
-from basinscope.runtime.devices import synchronise
-
 clock = time.perf_counter
 
 
 def now(device: torch.device) -> float:
     """The clock's reading once `device` has done the work that is queued on it."""
-    synchronise(device)
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
     return clock()
 
 
