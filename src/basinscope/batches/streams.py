@@ -48,7 +48,7 @@ def sample_of(
     """At least `examples` from all over the stream, in its order; all of a short one."""
     with task(f"Reading {name}", length) as advance:
         reservoir, began = _Reservoir(examples, seed), time.monotonic()
-        next_notice = _EARLY_SECONDS
+        next_notice: float = _EARLY_SECONDS
         for number, batch in enumerate(batches, start=1):
             reservoir.offer(batch)
             advance()

@@ -82,7 +82,7 @@ def _output_gradients(network: ConstantNetwork, batches: int | None) -> tuple[fl
         shifts[key, calls[key]] = output.new_zeros(()).expand_as(output).requires_grad_()
         return output.detach() + shifts[key, calls[key]]
 
-    total, gradients = 0.0, {}
+    total, gradients = 0.0, ByCall()
     for loss in network.losses(cut_off, batches):
         total += float(loss.detach())
         found = torch.autograd.grad(loss, list(shifts.values()), allow_unused=True)

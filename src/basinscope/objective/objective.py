@@ -124,9 +124,10 @@ class Objective:
             frozen, other = finder.run(frozen, other)
             skeleton.mode, found = guard.faithful_mode(copies, point)
             guard.require_agreement(copies, model, task, originals, found)
-        as_copied = task, trained, settings_of(model, task)
-        as_drawn = frozen, other, self._sources, self._batch_size_is_fixed
-        shared = SharedState(skeleton, *as_copied, *as_drawn)
+        settings, is_fixed = settings_of(model, task), self._batch_size_is_fixed
+        shared = SharedState(
+            skeleton, task, trained, settings, frozen, other, self._sources, is_fixed
+        )
         shared.checked[(sketch(point),)] = skeleton.mode
         return shared
 

@@ -61,8 +61,8 @@ def loss_scale(
         lowest = -math.inf
         with attempt("finding the best constant's loss", BasinscopeError, *UNSUPPORTED):
             few.settle(point)
-            network = ConstantNetwork(DifferentiableLoss(few.replica, evaluator), floor)
-            lowest = network.lowest_loss(enough)
+            constant = ConstantNetwork(DifferentiableLoss(few.replica, evaluator), floor)
+            lowest = constant.lowest_loss(enough)
         evaluator.constant_losses[key, floor] = lowest, enough
     return factor * lowest if enough < lowest < math.inf else least
 
