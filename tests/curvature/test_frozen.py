@@ -215,8 +215,9 @@ def test_settings_are_followed_in_the_model_and_refused_in_another(change):
     model, inputs, targets = Tempered(), *two_layers()[1:]
     objective, other = bs.Objective(model, F.cross_entropy, (inputs, targets)), Tempered()
     CHANGES[change](other)
-    with pytest.raises(bs.BasinscopeError, match="computes something else"):
-        objective.evaluate(other)
+    for call in (bs.line, bs.merge, bs.best_merge):
+        with pytest.raises(bs.BasinscopeError, match="computes something else"):
+            call(objective, model, other)
     CHANGES[change](model)
     for weights in (model, other):
         expected = F.cross_entropy(weights(inputs), targets).item()

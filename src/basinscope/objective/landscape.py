@@ -193,8 +193,7 @@ class Landscape:
             given = {name: t.clone() for name, t in skeleton.fit(state, "The module").items()}
         elif weights is None or isinstance(weights, nn.Module):
             live = skeleton.read(self.model if weights is None else weights, "The module")
-            if weights is not None and weights is not self.model:
-                self._require_same_function(weights)
+            self.require_same_function(weights)
             # Training goes on changing the others. A frozen base may be most of the memory.
             frozen = self.frozen_base
             given = {name: t if name in frozen else t.clone() for name, t in live.items()}
@@ -214,8 +213,10 @@ class Landscape:
             given = own | given
         return {name: given[name] for name in self.expected.tensors}
 
-    def _require_same_function(self, module: nn.Module) -> None:
+    def require_same_function(self, module: nn.Module | None) -> None:
         """A module with other layers, such as a wrapper, is taken for a holder of weights."""
+        if module is None or module is self.model:
+            return
         task = self._shared.task
         ours, theirs = settings_of(self.model, task), settings_of(module, task)
         if ours.keys() != theirs.keys():

@@ -91,7 +91,7 @@ def merge(
             "Pass them one by one, or pass the folder that holds them."
         )
     names = distinct_names(checkpoints, (f"checkpoint {number}" for number in count(1)))
-    reader = Reader(landscape.model, landscape.device)
+    reader = Reader(landscape.model, landscape)
     given = (reader.completed(reader.read(each, note=True), landscape) for each in checkpoints)
     parents = finite_points(landscape, dict(zip(names, given, strict=True)))
     landscape.unsaved |= reader.unsaved

@@ -116,7 +116,7 @@ def best_merge(
     count = len(given)
     if base is not None:
         given.append(base)
-    reader = Reader(first.model, first.device)
+    reader = Reader(first.model, first)
     with Ingredients(reader.names, reader.parameters) as ingredients:
         read = Checkpoints(given, count, reader, ingredients, first)
         for name, landscape in landscapes.items():

@@ -87,7 +87,8 @@ def hub_place(weights: Weights) -> str:
 class Reader:
     """Fits checkpoints to a model, and notes the precision in which each tensor came."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, landscape: Landscape | None = None) -> None:
+        self._landscape, device = landscape, landscape.device if landscape else torch.device("cpu")
         self.model, dtype = model, working_dtype(model)
         self._skeleton = Skeleton(hollow_copy(model, Task(None), device, dtype)[0], device, dtype)
         self.names, self.first_name = list(self._expected), self._skeleton.expected.first_name
@@ -119,6 +120,8 @@ class Reader:
             module = self.model if weights is None else weights
             if note:
                 self._note(module.state_dict())
+                if self._landscape is not None:
+                    self._landscape.require_same_function(weights)
             return self._skeleton.read(module, "The module")
         if isinstance(weights, DeferredWeights):
             return fit(weights.load())

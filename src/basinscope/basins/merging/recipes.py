@@ -59,7 +59,7 @@ def apply_recipe(
     recipe, tensors = _unpacked(result)
     if not isinstance(model, nn.Module):
         raise BasinscopeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
-    reader = Reader(model, torch.device("cpu"))
+    reader = Reader(model)
 
     def found() -> Iterator[tuple[int, Point]]:
         missing = {index: recipe.inputs[index] for index in recipe.needed()}
