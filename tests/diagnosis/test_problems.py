@@ -68,13 +68,13 @@ def on(model, inputs=X, targets=Y, **options):
     return bs.Objective(model, F.cross_entropy, (inputs, targets), **options)
 
 
-def problems_of(objective):
+def problems_of(objective, left_out=()):
     landscape = landscape_of(objective)
     diagnosis = Diagnosis("inspect", landscape, Budget(1e6, landscape.device))
     point = NamedWeights(landscape.point(), "model")
     search = ProblemSearch(diagnosis, point)
     search.run(64, 64)
-    assert diagnosis.left_out == []
+    assert [each.reason for each in diagnosis.left_out] == list(left_out)
     return search.problems()
 
 
@@ -222,8 +222,8 @@ def test_data_sorted_by_class_does_not_look_like_chance():
 def test_a_few_examples_do_not_make_sparse_units_dead():
     model = net(a_bias=lambda bias: bias.fill_(-0.9))
     assert (model.a(X[:2]) > 0).any(0).float().mean() < 0.2
-    for examples in (2, 64):
-        assert problems_of(on(model, X[:examples], Y[:examples])) == []
+    assert problems_of(on(model, X[:2], Y[:2]), ["it needs 16 examples, and had 2"]) == []
+    assert problems_of(on(model, X[:64], Y[:64])) == []
 
 
 def with_fixes(objective, **options):

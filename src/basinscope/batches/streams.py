@@ -24,7 +24,7 @@ POOL, _POOL_BYTES = 8, 2**30
 # A stream without a length, or past it, is taken to be endless after so many batches, or seconds.
 ENDLESS_BATCHES, ENDLESS_SECONDS = 100_000, 60
 # One that is known to have no end is first tested for drift after so many.
-_EARLY_BATCHES, _EARLY_SECONDS = 500, 5
+_EARLY_BATCHES, _EARLY_SECONDS = 500, 5.0
 _DRIFTS = 1e-4  # The level of a test that ends in a refusal.
 
 

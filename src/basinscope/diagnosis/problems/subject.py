@@ -64,7 +64,8 @@ class Subject:
             try:
                 self._symptoms[check.kind] = self._found_once(check)
             except (BasinscopeError, *UNSUPPORTED) as error:
-                self.failures[brief(error)].append(check.kind)
+                reason = str(error) if isinstance(error, BasinscopeError) else brief(error)
+                self.failures[reason].append(check.kind)
         return self._symptoms[check.kind]
 
     def _found_once(self, check: Check) -> Symptom | None:
