@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import basinscope as bs
 from basinscope.diagnosis.learning_rate.rate_search import Search
-from basinscope.diagnosis.learning_rate.rounds import notch_of
+from basinscope.diagnosis.learning_rate.rounds import Round, notch_of
 from basinscope.findings.overview import findings_of
 from basinscope.jobs import ray_parcels
 from basinscope.objective.base_job import Job
@@ -408,3 +408,11 @@ def test_a_worker_that_has_only_the_parcel_runs_the_same_trials(name):
     search = partial(bs.find_learning_rate, optimizer=optimizer, steps=48, batch_size=8)
     xr.testing.assert_equal(search(landscape_of(objective).within(Job(pool))), search(objective))
     assert "runner" in pool.held
+
+
+@pytest.mark.parametrize(
+    ("after", "gains"), [([0.40, 0.21, 0.14, 0.05], True), ([1.30, 0.21, 0.14, 0.05], False)]
+)
+def test_a_fall_far_below_the_start_is_a_gain_though_four_batches_look_skewed(after, gains):
+    start = Measurement.of(np.array([1.07, 1.19, 1.24, 1.26]), np.full(4, 0.25))
+    assert Round(start, 40, {0: Outcome(40, after)}).gains == gains

@@ -59,9 +59,11 @@ class Round:
 
     def _is_beaten(self, other: Measurement) -> bool:
         """By more than the interval, if there is one, and more than rounding."""
-        lead = self.lead_over(other)
+        lead, best = self.lead_over(other), self.measured(self.ranked[0])
         least = lead.value if math.isnan(lead.low) else lead.low
-        return least > _ROUNDING * abs(self.loss(self.ranked[0]))
+        # A few batches can look so skewed that the interval hides even a gap between all of them.
+        gap = other.values.min() - best.values.max()
+        return bool(max(least, gap) > _ROUNDING * abs(best.loss))
 
     def measured(self, notch: int) -> Measurement:
         losses = np.array(self.ends[notch].losses)
