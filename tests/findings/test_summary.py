@@ -87,3 +87,11 @@ def test_an_alarm_is_both_a_problem_and_the_stored_dict(objective):
     for again in (copy.deepcopy(alarm), pickle.loads(pickle.dumps(alarm))):
         assert (again.step, again["step"]) == (1, 1)
     assert found.signals.step.values.tolist() == [1]
+
+
+def test_a_monitor_is_read_before_its_first_step(objective, tmp_path):
+    optimizer = torch.optim.SGD(objective.model.parameters(), 0.1)
+    with bs.Monitor(objective, optimizer, every=5, out=tmp_path) as monitor:
+        for found in (bs.summary(monitor), bs.summary(tmp_path / "monitor.nc")):
+            assert (found.problems, found.signals) == ((), None)
+        assert bs.plot(monitor.result).axes

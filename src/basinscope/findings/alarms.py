@@ -48,10 +48,8 @@ def alarms_of(result: xr.Dataset) -> list[Alarm]:
 
 def signals_of(result: xr.Dataset) -> xr.Dataset | None:
     """The signals that a monitor read between its records, if it read any."""
-    if SIGNALS not in result.attrs:
-        return None
-    signals = xr.Dataset.from_dict(json.loads(result.attrs[SIGNALS]))
-    return signals.astype(float) if signals.sizes["step"] else None
+    stored = json.loads(result.attrs.get(SIGNALS, "null"))
+    return xr.Dataset.from_dict(stored).astype(float) if stored and stored["dims"]["step"] else None
 
 
 def monitor_findings(result: xr.Dataset) -> Iterator[Finding]:
