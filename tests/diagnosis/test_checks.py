@@ -1,6 +1,7 @@
 """One battery over every check. A new check is tested by being in `diagnosis/checks`."""
 
 import copy
+import dataclasses
 from functools import cache
 
 import pytest
@@ -8,10 +9,13 @@ import torch
 
 import basinscope as bs
 from basinscope.diagnosis import checks
+from basinscope.diagnosis.checks import dead_units
+from basinscope.diagnosis.problems import problem_search
 from basinscope.diagnosis.problems.check import all_checks
 from basinscope.findings.opening import MOST_LINES, Opening
 from basinscope.findings.words import number
 from basinscope.runtime.switches import seeded
+from basinscope.training.trials import Candidate
 from tools import checks_table
 from tools.doc_examples import BLOCK, ROOT
 
@@ -69,6 +73,20 @@ def test_the_model_is_untouched(check):
         assert new.training == old.training and not new._forward_hooks
     for old, new in zip(before.parameters(), after.parameters(), strict=True):
         assert new.requires_grad == old.requires_grad
+
+
+def test_a_fix_that_draws_weights_repeats_and_leaves_the_random_state(monkeypatch):
+    def redrawn(setting, _):
+        yield Candidate("redrawing", setting.point | {"b.bias": torch.randn(16)})
+
+    check = dataclasses.replace(dead_units.CHECK, candidates=redrawn)
+    monkeypatch.setattr(problem_search, "all_checks", lambda: [check])
+    objective, gains = built(check.broken), set()
+    for seed in (1, 2):
+        before = torch.manual_seed(seed).get_state()
+        gains.add(inspected(objective).problems[0].tried.gain)
+        assert torch.equal(torch.get_rng_state(), before)
+    assert len(gains) == 1
 
 
 def test_the_table_in_the_docs_is_up_to_date():

@@ -9,6 +9,7 @@ from basinscope.diagnosis.recovery import run_batch_size
 from basinscope.findings.problems import TriedFix
 from basinscope.objective.gains import Paired
 from basinscope.objective.threshold import adam_epsilon
+from basinscope.runtime.switches import seeded
 from basinscope.training.parts import Parts
 from basinscope.training.runs import Descent
 from basinscope.training.trials import Candidate, Trials
@@ -36,7 +37,9 @@ class FixTrials:
         """The best of the check's candidates, if it has any for this network."""
         assert check.candidates is not None
         setting = FixSetting(self._point, self._parts.fit, self._runs)
-        if not (candidates := list(check.candidates(setting, symptom))):
+        with seeded(setting.fit.seed, setting.fit.device):  # A fix may draw new weights.
+            candidates = list(check.candidates(setting, symptom))
+        if not candidates:
             return None
         trials = Trials(self._parts, self._point)
         change, best = self._best(trials, check.kind, candidates)
