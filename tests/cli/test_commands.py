@@ -242,3 +242,8 @@ def test_learning_rate_is_the_library_call_with_a_report(case, tmp_path):
     for mistake, words in {"adma": "one of Adadelta", "sgd --optimizer-arg beta=1": "beta"}.items():
         result = run(f"{plan} --optimizer {mistake}")
         assert result.exit_code == 2 and words in result.stderr
+
+
+def test_stages_add_up_over_commas_and_repeats(unrendered_figures):
+    run(f"inspect {SPEC} epoch1.pt --stages problems,loss --stages sharpness --out out --budget 2h")
+    assert {"signals", "eigenvalues"} <= set(bs.load("out/inspect.nc").children)

@@ -1,6 +1,7 @@
 """`inspect` measures the stages that are named, and claims nothing of the others."""
 
 import json
+import re
 
 import pytest
 
@@ -31,7 +32,7 @@ def test_only_a_named_stage_and_what_it_needs_are_measured(stage, leaves, topics
     assert set(tree.children) == {"evaluation", *leaves}
     assert {finding["topic"] for finding in findings} == topics
     assert (tree.attrs["verdict"] == "undecided") == (stage != "convergence")
-    assert "the surface (not asked for)" in findings[-1]["caveats"][-1]
+    assert re.fullmatch(r"Not asked for: [^()]*, the surface\.", findings[-1]["caveats"][-1])
 
 
 def test_an_unknown_stage_is_refused_with_the_names():

@@ -33,7 +33,7 @@ def inspect(
     checkpoint: options.Checkpoint = None,
     out: options.Folder = Path("basinscope-inspect"),
     stages: Annotated[
-        str | None, typer.Option(help="Measure only these, such as problems,sharpness.")
+        list[str] | None, typer.Option(help="Measure only these, such as problems,sharpness.")
     ] = None,
     budget: options.Budget = "5m",
     optimizer: Annotated[
@@ -66,7 +66,7 @@ def inspect(
     tree = bs.inspect(
         objective,
         specs.load_checkpoint(checkpoint, source, objective),
-        stages=None if stages is None else [name.strip() for name in stages.split(",")],
+        stages=[name.strip() for name in ",".join(stages).split(",")] if stages else None,
         budget=time.seconds,
         examples=source.examples,
         optimizer=optimizer,

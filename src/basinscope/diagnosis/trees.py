@@ -10,6 +10,7 @@ import xarray as xr
 from basinscope.findings.finding import Finding
 from basinscope.formats.summaries import to_json
 from basinscope.jobs.runner import Runner
+from basinscope.jobs.stages import NOT_ASKED
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.provenance import FORMAT_VERSION, KIND
 from basinscope.runtime.timing import Budget
@@ -65,8 +66,10 @@ class Diagnosis(Runner):
         caveats = []
         if least < self.available:
             caveats.append(f"The measurements used {used} of the {self.available:,} examples.")
-        if self.left_out:
-            caveats.append(f"Left out: {'; '.join(map(str, self.left_out))}.")
+        if missed := [str(each) for each in self.left_out if each.reason != NOT_ASKED]:
+            caveats.append(f"Left out: {'; '.join(missed)}.")
+        if unasked := [each.name for each in self.left_out if each.reason == NOT_ASKED]:
+            caveats.append(f"Not asked for: {', '.join(unasked)}.")
         return caveats
 
 
