@@ -248,3 +248,20 @@ def test_copies_do_not_narrow_the_interval_of_a_loss_a_barrier_or_a_gain(models)
         return [*(each.high - each.low for each in gains), *map(float, others)]
 
     assert widths(10) == pytest.approx(widths(1), rel=0.02)
+
+
+def test_a_subset_of_padded_batches_leaves_batch_norm_whole_batches(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 3))
+    inputs, targets = torch.randn(40, 16, 1, 4), torch.randint(3, (40, 16))
+    batches = [(F.pad(inputs[n], (0, 0, 0, n)), targets[n]) for n in range(40)]
+
+    def forward(net, batch):
+        return net(batch[0].sum(1)), batch[1]
+
+    objective = bs.Objective(model, F.cross_entropy, batches, forward=forward)
+    subset = landscape_of(objective).variant(batchnorm="batch", examples=48)
+    assert [len(batch[1]) for batch in subset.data.cut()] == [16] * 3
+    expected = torch.stack([F.cross_entropy(*forward(model, b)) for b in subset.data.cut()]).mean()
+    assert subset.evaluate().loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    tree = bs.compare(objective, None, None, budget=1, curve=False, out=tmp_path / "compare.nc")
+    assert tree.attrs["verdict"] == "same basin"

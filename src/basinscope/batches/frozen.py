@@ -175,6 +175,13 @@ class FrozenData:
         sizes = torch.tensor(list(map(count, self.cut())), device="cpu")[order]
         return self.take(order[sizes.cumsum(0) - sizes < examples].sort().values)
 
+    def subset_of_batches(self, examples: int, seed: int) -> "FrozenData":
+        """Like `subset`, but batches that could not be filled up again are taken whole."""
+        if self.has_one_shape or not self.divisible or examples >= self.examples:
+            return self.subset(examples, seed)
+        batches = self.whole().subset(examples, seed).cut()
+        return store(batches).marked(is_given=self.is_given, unread=self.unread)
+
     def split(self, shares: Sequence[float], seed: int) -> list[Tensor]:
         """Seeded, shuffled parts of the units. The copies of a unit stay in one part."""
         order = seeded_order(self.units, seed)

@@ -12,6 +12,7 @@ from basinscope.formats.summaries import to_json
 from basinscope.objective.landscape import Landscape
 from basinscope.objective.measurement import named_scalars
 from basinscope.objective.threshold import default_threshold
+from basinscope.runtime.logs import attempt
 from basinscope.weights.points import Point
 
 # What JSON cannot show of the model and the loss, their values on a few examples do.
@@ -37,9 +38,18 @@ def identity_of(
     return dict(json.loads(to_json(identity)))
 
 
-def _of_task(landscape: Landscape, point: Point) -> dict[str, Any]:
+def _probed(landscape: Landscape, point: Point) -> tuple[Landscape, dict[str, float]]:
+    """On single rows, as stored jobs were, unless those are too few for batch norm."""
+    splits = filter(None, (landscape.data, landscape.held_out))
+    few = landscape.with_data(*(each.subset(_PROBE_EXAMPLES, landscape.seed) for each in splits))
+    with attempt("probing single rows", ValueError):
+        return few, named_scalars(few.measure(point))
     few = landscape.variant(examples=_PROBE_EXAMPLES)
-    probe = named_scalars(few.measure(point))
+    return few, named_scalars(few.measure(point))
+
+
+def _of_task(landscape: Landscape, point: Point) -> dict[str, Any]:
+    few, probe = _probed(landscape, point)
     cut_matters = landscape.batchnorm == "batch" and landscape.has_batchnorm
     return {
         "data": landscape.data.fingerprint,

@@ -355,7 +355,9 @@ class Landscape:
 
     def _subset(self, data: FrozenData, examples: int) -> FrozenData:
         if (data, examples) not in self._shared.subsets:
-            self._shared.subsets[data, examples] = data.subset(examples, self.seed)
+            # The few rows of one shape would give batch norm no usable statistics.
+            subset = data.subset_of_batches if self._skeleton.norm_layers else data.subset
+            self._shared.subsets[data, examples] = subset(examples, self.seed)
         return self._shared.subsets[data, examples]
 
     @torch.no_grad()
