@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import SGD, Adam
 
 import basinscope as bs
+from basinscope.curvature.product_passes import ProductPasses
 from basinscope.diagnosis.monitor import monitor as monitoring
 from basinscope.diagnosis.monitor.history import History
 from basinscope.diagnosis.monitor.step_signals import Reading, SignalReader
@@ -290,13 +291,13 @@ def test_the_report_leads_with_the_alarm_and_draws_it(tmp_path):
 
 
 def test_a_slow_sharpness_waits_until_training_has_paid_for_it(monkeypatch):
-    now, real = [0.0], monitoring.Curvature.apply
+    now, real = [0.0], ProductPasses.multiply
 
-    def slow(*arguments):
-        now[0] += 1
-        return real(*arguments)
+    def slow(passes, directions, *arguments, **options):
+        now[0] += bool(directions)  # The pass for the gradient has none.
+        return real(passes, directions, *arguments, **options)
 
-    monkeypatch.setattr(monitoring.Curvature, "apply", slow)
+    monkeypatch.setattr(ProductPasses, "multiply", slow)
     monkeypatch.setattr(monitoring, "_SLOW_BYTES", 0)
     monkeypatch.setattr(timing, "clock", lambda: now[0])
     run = Run(every=None, max_products=12)

@@ -14,6 +14,8 @@ from basinscope.objective.provenance import labelled
 from basinscope.training.residual_branches import Branch, find_branches
 from basinscope.weights.points import Point, Weights, weights_name
 
+__all__ = ["stuck_branches"]
+
 # Sizes as shares of the ordinary one: 1/√fan-in for a layer's entries, and 1 for a gain's.
 _NEAR_ZERO = 0.05
 _PROBES = (0.005, 0.02)

@@ -154,7 +154,7 @@ def with_statistics(tasks: Sequence[MergeTask], point: Point) -> Point:
 @torch.no_grad()
 def as_loss(metric: Metric, landscape: Landscape, point: Point) -> Measurement:
     """The metric as a loss, on independent units. Its scalars are those of a final test."""
-    found = landscape.measure(point)[""]
+    found = landscape.measure_data(point)
     (score,) = metric.of([found]).tolist()
     values, shares = found.values, found.shares
     if metric.name != "loss":
