@@ -116,7 +116,8 @@ class Case:
 
 
 def _forward(model: nn.Module, batch: tuple[Tensor, Tensor, Tensor]) -> Data:
-    return model(batch[0]), batch[1]
+    inputs, targets, numbers = batch
+    return model(inputs), targets[: len(numbers)]  # A column that is never read marks no row.
 
 
 CASES = {
