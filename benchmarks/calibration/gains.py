@@ -127,7 +127,7 @@ def rates(trained: Trained, examples: int, draw: int) -> Iterator[Judge]:
     truths = {notch: trained.true_loss(model.parameters) for notch, model in ends.items()}
 
     def judge(part: Landscape) -> list[tuple[Estimate, float]]:
-        batches = [(inputs, targets, None) for inputs, targets in part.data.cut(BATCH)]
+        batches = [(x, y, torch.arange(len(y))) for x, y in part.data.cut(BATCH)]
         shares = np.full(len(batches), 1 / len(batches))
         outcomes = {notch: Outcome(0, losses_of(model, batches)) for notch, model in ends.items()}
         again = replace(last, start=Measurement.of(0 * shares, shares), ends=outcomes)
