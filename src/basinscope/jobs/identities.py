@@ -49,7 +49,7 @@ def _probed(landscape: Landscape, point: Point) -> tuple[Landscape, dict[str, fl
 
 
 def _of_task(landscape: Landscape, point: Point) -> dict[str, Any]:
-    few, probe = _probed(landscape, point)
+    probe = _probed(landscape, point)[1]
     cut_matters = landscape.batchnorm == "batch" and landscape.has_batchnorm
     return {
         "data": landscape.data.fingerprint,
@@ -63,12 +63,21 @@ def _of_task(landscape: Landscape, point: Point) -> dict[str, Any]:
             **({"random draws": "by batch"} if landscape.replica.mode.draws else {}),
         },
         "probe": {name: probe[name] for name in ("loss", *landscape.task.metrics)},
-        "rounding": _ROUNDING * default_threshold(few, point, probe["loss"]),
     }
 
 
-def require_same(stored: Mapping[str, Any], given: Mapping[str, Any], out: Path) -> None:
-    if differences := _differences(stored, given):
+def require_same(
+    stored: Mapping[str, Any],
+    given: Mapping[str, Any],
+    out: Path,
+    tasks: Sequence[Landscape],
+    weights: Mapping[str, Point],
+) -> None:
+    """`given` is the identity of `tasks` and `weights`."""
+    point = next(iter(weights.values()))
+    if differences := _differences(stored, given) or _probe_differences(
+        stored, given, tasks, point
+    ):
         raise OtherWorkError(f"{out} holds other work: {'; '.join(differences)}. {OTHER_OUTPUT}")
 
 
@@ -83,7 +92,7 @@ def _differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[st
         found += [f"in task {number}, {each}" for each in _task_differences(*pair)]
     if before != now:
         found.insert(0, f"the weights differ ({', '.join(changed[:3]) or 'their number'})")
-    return found or _probe_differences(stored, given)
+    return found
 
 
 def _task_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
@@ -97,14 +106,24 @@ def _task_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> li
     return found
 
 
-def _probe_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    tasks = ([each, *each.get("other tasks", ())] for each in (stored, given))
-    for old, new in zip(*tasks, strict=True):
+def _probe_differences(
+    stored: Mapping[str, Any], given: Mapping[str, Any], tasks: Sequence[Landscape], point: Point
+) -> list[str]:
+    identities = ([each, *each.get("other tasks", ())] for each in (stored, given))
+    for old, new, task in zip(*identities, tasks, strict=True):
         for name in new["probe"]:
             values = old["probe"][name], new["probe"][name]
             then, now = (math.inf if value is None else value for value in values)
-            slack = (new["rounding"] or 0) if name == "loss" else 1e-6
-            if not math.isclose(then, now, rel_tol=_PROBE_TOLERANCE, abs_tol=slack):
+            if math.isclose(then, now, rel_tol=_PROBE_TOLERANCE):
+                continue
+            slack = _rounding(task, point) if name == "loss" else 1e-6
+            if not abs(then - now) <= slack:
                 what = "the model or the loss" if name == "loss" else f"the metric {name!r}"
                 return [f"{what} differs (a sample gave {then:.6g}, now {now:.6g})"]
     return []
+
+
+def _rounding(landscape: Landscape, point: Point) -> float:
+    """It takes a search for the best constant, so it is found only for losses that differ."""
+    few, probe = _probed(landscape, point)
+    return _ROUNDING * default_threshold(few, point, probe["loss"])

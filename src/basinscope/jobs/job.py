@@ -248,7 +248,7 @@ def run_tasks(
         identify = partial(identity_of, kind=kind, weights=weights, options=options)
         # The ranks of one launch run the same script, so they wait and find the work done.
         with locked(folder / _LOCK, out, wait=launched_rank() is not None):
-            result = _stored(tasks, identify, work, output, folder, overwrite)
+            result = _stored(tasks, weights, identify, work, output, folder, overwrite)
             _clear(folder, keep_batches=True)
             return result
 
@@ -274,6 +274,7 @@ def _clear(folder: Path, *, keep_batches: bool) -> None:
 
 def _stored(
     tasks: list[Landscape],
+    weights: Mapping[str, Point],
     identify: Callable[[list[Landscape]], dict[str, Any]],
     work: Callable[[list[Landscape]], R],
     output: Output,
@@ -290,7 +291,7 @@ def _stored(
         tasks[0] = with_stored_head(tasks[0], known[0])
     identity = identify(tasks)
     for each in known:
-        require_same(each, identity, out)
+        require_same(each, identity, out, tasks, weights)
     if earlier is not None and earlier.attrs.get("complete") == 1:
         say(f"{out} is complete already.")
         return earlier  # type: ignore[return-value]
