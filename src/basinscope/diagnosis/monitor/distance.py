@@ -26,8 +26,6 @@ class DistanceFromStart:
     def __call__(self, point: Point, trainable: Iterable[str]) -> float:
         self.note_unfrozen()
         self._trained |= dict.fromkeys(trainable)
-        moves = (
-            point[name].cpu() - self._start.setdefault(name, point[name].cpu())
-            for name in self._trained
-        )
+        weights = ((name, point[name].cpu()) for name in self._trained)
+        moves = (now - self._start.setdefault(name, now) for name, now in weights)
         return math.hypot(*(norm(move.flatten()) for move in moves))
