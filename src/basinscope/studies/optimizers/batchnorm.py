@@ -9,21 +9,24 @@ from basinscope.studies import drawing
 from basinscope.studies.claims import Check, Claim, above, below, over_seeds, ratio_over_seeds
 from basinscope.studies.definition import Outcome, Plot
 from basinscope.studies.grids import Grid, Results, experiment, stacked, tables
-from basinscope.studies.optimizers.comparing import Comparison, if_converged, passed, seed_to_seed
-from basinscope.studies.optimizers.settings import Settings
-from basinscope.studies.optimizers.training import Training, trained, with_batchnorm
+from basinscope.studies.optimizers.comparing import Comparison, passed, seed_to_seed
+from basinscope.studies.optimizers.settings import Family, Settings
+from basinscope.studies.optimizers.training import Training, trained
+
+
+def _families(settings: Settings) -> dict[str, Family]:
+    """NIN with batch norm and without. As in the paper, both train equally long."""
+    nin, factor = settings.nin, settings.rates_without_batchnorm
+    present, absent = (
+        replace(nin.task, net=replace(nin.task.net, batchnorm=each)) for each in (True, False)
+    )
+    lower = {base: tuple(factor * rate for rate in rates) for base, rates in nin.rates.items()}
+    return {"with": replace(nin, task=present), "without": replace(nin, task=absent, rates=lower)}
 
 
 def _comparisons(settings: Settings) -> dict[str, Comparison]:
-    present, absent = (with_batchnorm(settings.nin, each) for each in (True, False))
-    epochs = settings.epochs_without_batchnorm or absent.task.epochs
-    families = {
-        "with": present,
-        "without": replace(absent, task=replace(absent.task, epochs=epochs)),
-    }
-    return {
-        name: Comparison(each, settings, settings.contrasted) for name, each in families.items()
-    }
+    families = _families(settings).items()
+    return {name: Comparison(each, settings, settings.contrasted) for name, each in families}
 
 
 def _grids(settings: Settings) -> dict[str, Grid]:
@@ -79,11 +82,14 @@ def conclude(settings: Settings, found: Results) -> Outcome:
         above("Barrier's breadth, without over with", ratio_over_seeds(ratio.breadth), 1),
         above("Barrier's bumpiness, without over with", ratio_over_seeds(ratio.bumpiness), 1),
     ]
+    learned = ends.train_loss <= settings.rules.trained_loss * ends.initial_loss
+    untrained = int((~learned).sum())
+    reason = f"{untrained} of {learned.size} runs did not train"
     claim = Claim(
         "6",
         "Without batch norm, results depend more on the initial point, and barriers are wider "
         "and bumpier.",
-        if_converged(checks, *(passed(found[f"ends {name}"], both[name].family) for name in both)),
+        [check.unless(untrained > 0, reason) for check in checks],
     )
     scalars = {**measures, **ends[["rate", "train_loss", "test_error"]], "barrier": lines.barrier}
     return Outcome([claim], [_plot(ends, lines)], {"ends": ends, "lines": lines}, tables(scalars))
@@ -99,7 +105,7 @@ def from_each_start(
     starts = {"usual": None} | {"N({:g}, {:g})".format(*each): each for each in settings.bad_starts}
 
     def make(batchnorm: str, start: str, seed: int) -> Training:
-        usual = trained(with_batchnorm(settings.nin, batchnorm == "with"), "adam", seed)
+        usual = trained(_families(settings)[batchnorm], "adam", seed)
         return replace(usual, weights_from=starts[start], stored=()) if starts[start] else usual
 
     return {"ends": Grid(make, batchnorm=nets, start=starts, seed=settings.seed_range)}

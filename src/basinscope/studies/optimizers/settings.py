@@ -66,6 +66,7 @@ class Rules:
     functional_distance: Positive = 0.08
     disagreement_to_error: Positive = 0.36
     accuracy_alike: Positive = 0.03
+    trained_loss: Positive = 0.5
     plateau_accuracy: Positive = 0.2
     no_gain: Positive = 0.95
     probe_angle: Positive = 30.0
@@ -167,8 +168,8 @@ class Settings:
     seeds: Count = 3
     contrasted: Annotated[Bases, _SEVERAL] = ("sgd", "adam")
     """The optimizers of claim 6, and of the control that changes only the batch order."""
-    epochs_without_batchnorm: Count | None = None
-    """For claim 6, if the net needs longer than `nin`'s epochs to converge without batch norm."""
+    rates_without_batchnorm: Positive = 1.0
+    """The factor on `nin`'s rates at which the search for the net without batch norm starts."""
     tableaus: tuple[Literal["midpoint", "heun", "ralston"], ...] = ("midpoint", "heun", "ralston")
     bad_starts: tuple[tuple[float, Positive], ...] = ((-10.0, 0.01), (-1.0, 1.0))
     """The mean and standard deviation of the initial weights in claim 7."""

@@ -238,8 +238,3 @@ def trained(family: Family, base: Base, seed: int) -> Training:
     """The run that the claims share: `seed` picks the initial point; all have one batch order."""
     rate = tuned_rate(family, base)
     return Training(family.task, Method(base), rate, seed, stored=stored_epochs(family))
-
-
-def with_batchnorm(family: Family, batchnorm: bool) -> Family:
-    net = replace(family.task.net, batchnorm=batchnorm)
-    return replace(family, task=replace(family.task, net=net))
