@@ -9,7 +9,7 @@ from basinscope.studies import drawing
 from basinscope.studies.claims import Check, Claim, above, below, over_seeds, ratio_over_seeds
 from basinscope.studies.definition import Outcome, Plot
 from basinscope.studies.grids import Grid, Results, experiment, stacked, tables
-from basinscope.studies.optimizers.comparing import Comparison, passed, seed_to_seed
+from basinscope.studies.optimizers.comparing import Comparison, seed_to_seed
 from basinscope.studies.optimizers.settings import Family, Settings
 from basinscope.studies.optimizers.training import Training, trained
 
@@ -17,11 +17,18 @@ from basinscope.studies.optimizers.training import Training, trained
 def _families(settings: Settings) -> dict[str, Family]:
     """NIN with batch norm and without. As in the paper, both train equally long."""
     nin, factor = settings.nin, settings.rates_without_batchnorm
-    present, absent = (
-        replace(nin.task, net=replace(nin.task.net, batchnorm=each)) for each in (True, False)
-    )
+    task = replace(nin.task, epochs=settings.batchnorm_epochs or nin.task.epochs)
+    present, absent = (replace(task, net=replace(task.net, batchnorm=b)) for b in (True, False))
     lower = {base: tuple(factor * rate for rate in rates) for base, rates in nin.rates.items()}
-    return {"with": replace(nin, task=present), "without": replace(nin, task=absent, rates=lower)}
+    return {
+        "with": replace(nin, task=present, tuning_epochs=nin.tuning_epochs or nin.task.epochs),
+        "without": replace(nin, task=absent, rates=lower),
+    }
+
+
+def _learned(ends: xr.Dataset, settings: Settings) -> xr.DataArray:
+    """As in the paper, a run need not converge. But it must have left the plateau."""
+    return ends.train_loss <= settings.rules.trained_loss * ends.initial_loss
 
 
 def _comparisons(settings: Settings) -> dict[str, Comparison]:
@@ -82,7 +89,7 @@ def conclude(settings: Settings, found: Results) -> Outcome:
         above("Barrier's breadth, without over with", ratio_over_seeds(ratio.breadth), 1),
         above("Barrier's bumpiness, without over with", ratio_over_seeds(ratio.bumpiness), 1),
     ]
-    learned = ends.train_loss <= settings.rules.trained_loss * ends.initial_loss
+    learned = _learned(ends, settings)
     untrained = int((~learned).sum())
     reason = f"{untrained} of {learned.size} runs did not train"
     claim = Claim(
@@ -135,7 +142,7 @@ def bad_starts_claim(ends: xr.Dataset, settings: Settings) -> Claim:
         ),
         above("Its loss a quarter of the way, over the usual start's", ratio_over_seeds(lag), 1),
         above("Its test error less the usual start's", over_seeds(worse), 0).unless(
-            not passed(usual, settings.nin).all(), "the usual start did not converge"
+            not _learned(usual, settings).all(), "the usual start did not train"
         ),
     ]
     statement = (

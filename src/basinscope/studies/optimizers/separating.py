@@ -51,7 +51,13 @@ def _at_full_width(settings: Settings) -> dict[str, Grid]:
     task = replace(nin.task, net=replace(nin.task.net, width=settings.full_width))
     wide = replace(nin, task=task, rates=_PAPERS_RATE_WITHOUT_BATCHNORM, stored=())
     mildest = max(settings.bad_starts)
-    papers = replace(settings, nin=wide, bad_starts=(mildest,), rates_without_batchnorm=1.0)
+    papers = replace(
+        settings,
+        nin=wide,
+        bad_starts=(mildest,),
+        batchnorm_epochs=None,
+        rates_without_batchnorm=1.0,
+    )
     return batchnorm.from_each_start(papers, ("without",))
 
 

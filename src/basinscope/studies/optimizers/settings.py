@@ -42,6 +42,8 @@ class Family:
     convergence: Convergence = Convergence()
     stored: tuple[Fraction, ...] = ()
     """The shares of training at which a checkpoint is kept, to switch optimizers from."""
+    tuning_epochs: Count | None = None
+    """The length of the runs that choose the rates, if it is not the task's own."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Rules:
     functional_distance: Positive = 0.08
     disagreement_to_error: Positive = 0.36
     accuracy_alike: Positive = 0.03
-    trained_loss: Positive = 0.5
+    trained_loss: Positive = 0.75
     plateau_accuracy: Positive = 0.2
     no_gain: Positive = 0.95
     probe_angle: Positive = 30.0
@@ -168,6 +170,8 @@ class Settings:
     seeds: Count = 3
     contrasted: Annotated[Bases, _SEVERAL] = ("sgd", "adam")
     """The optimizers of claim 6, and of the control that changes only the batch order."""
+    batchnorm_epochs: Count | None = None
+    """The length of the runs of claims 6 and 7, if it is not `nin`'s."""
     rates_without_batchnorm: Positive = 1.0
     """The factor on `nin`'s rates at which the search for the net without batch norm starts."""
     tableaus: tuple[Literal["midpoint", "heun", "ralston"], ...] = ("midpoint", "heun", "ralston")

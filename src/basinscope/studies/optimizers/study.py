@@ -109,6 +109,7 @@ def _long() -> Settings:
         _cpu(),
         nin=Family(nin, _THREE, rates, fitted, stored=_QUARTERS),
         vgg=Family(replace(nin, net=Net("vgg", 1 / 8)), _THREE, rates, fitted),
+        batchnorm_epochs=16,
         rates_without_batchnorm=0.25,
         measuring=Measuring(profile_points=21, picture_points=11, products=60),
     )

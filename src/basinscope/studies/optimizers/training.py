@@ -230,7 +230,8 @@ def tuned_rate(family: Family, base: Base) -> float | RateTuning:
     rates = family.rates[base]
     if len(rates) == 1:
         return rates[0]
-    candidates = tuple(Training(family.task, Method(base), rate, TUNING_SEED) for rate in rates)
+    task = replace(family.task, epochs=family.tuning_epochs or family.task.epochs)
+    candidates = tuple(Training(task, Method(base), rate, TUNING_SEED) for rate in rates)
     return RateTuning(candidates, family.convergence)
 
 
