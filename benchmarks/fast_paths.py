@@ -23,7 +23,7 @@ from basinscope.objective.landscape import landscape_of
 from basinscope.slices.evaluation.point_evaluator import PointEvaluator
 from basinscope.slices.subspaces import Subspace, random_directions
 from basinscope.training.loop import initialise
-from benchmarks.peers.workloads import CIFAR, UNSEEN, mlp
+from benchmarks.peers.workloads import CIFAR, SMALL, mlp
 
 RESNET = Path("out/bench/resnet.pt")  # `make bench` trains it.
 _ROUNDS, _LONG_SECONDS = 7, 10
@@ -61,7 +61,7 @@ def resnet(examples=128, *, head_only=False):
 
 
 def nin():
-    return bs.Objective(initialise(UNSEEN["NIN"], 0), cross_entropy, CIFAR["images"]("train", 256))
+    return bs.Objective(initialise(SMALL["NIN"], 0), cross_entropy, CIFAR["images"]("train", 256))
 
 
 def perceptron():

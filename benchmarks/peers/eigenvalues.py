@@ -196,15 +196,20 @@ def top_five(setting):
 def language(setting, model, target):
     """Memory is the peak above the imports, over the weights. The peer's has its whole basis."""
     workload = Workload(replace(setting, language_model=model), "language", setting.size(8, 2))
-    options = {"tol": 0.01} | setting.size({}, {"max_products": 3})
-    runs = [_alone(run_ours, workload, 1, seed, options) for seed in range(setting.rounds)]
     long = _alone(run_eigenthings, workload, 1, setting.size(0.04, 1e6))
-    entry, done = _ours(runs, long.value, _alone(Workload.operations, workload))
-    peer, imports = _at_fewest_steps(long, 1, target, 0.01), _alone(peak_of_imports, workload)
-    for each in (entry, peer):
-        each.note += f"; {(each.peak - imports) / (4 * long.value['size']):.1f} times the weights"
-    entry.note += f"; {runs[0].value.eigenvalue.item():.5g}, by {runs[0].value.precision}"
-    yield Row(f"Top 1 to 1%, {model}, 512 tokens", entry, [peer], done)
+    imports, operations = _alone(peak_of_imports, workload), _alone(Workload.operations, workload)
+    # The peer rules out no larger eigenvalue, and neither does a search of five products.
+    for most in setting.size((None, 5), (3,)):
+        options = {"tol": 0.01, "max_products": most}
+        runs = [_alone(run_ours, workload, 1, seed, options) for seed in range(setting.rounds)]
+        entry, done = _ours(runs, long.value, operations)
+        peer = _at_fewest_steps(long, 1, target, 0.01)
+        for each in (entry, peer):
+            share = (each.peak - imports) / (4 * long.value["size"])
+            each.note += f"; {share:.1f} times the weights"
+        entry.note += f"; {runs[0].value.eigenvalue.item():.5g}, by {runs[0].value.precision}"
+        work = f"Top 1 {f'from {most} products' if most else 'to 1%'}, {model}, 512 tokens"
+        yield Row(work, entry, [peer], done)
 
 
 def peak_of_imports(_):

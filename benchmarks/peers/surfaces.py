@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 import basinscope as bs
 from basinscope.batches.fingerprints import fingerprint
 from basinscope.objective.landscape import landscape_of
+from basinscope.runtime.precision import fast_precisions
 from basinscope.slices.subspaces import random_directions
 from benchmarks.peers.timing import Entry, Row, Worker, fastest, timed
 from benchmarks.peers.workloads import UNSEEN, Workload
@@ -122,7 +123,7 @@ def _race(workload, points, *, rounds, loop_points, landscape_steps=(), toleranc
     evaluated = [int(run.value.evaluated.sum()) for run in ours]
     note = f"{'/'.join(map(str, dict.fromkeys(evaluated)))} points; {json.loads(result.evaluator)}"
     if tolerance:
-        note += f"; checked on {np.isfinite(exact).sum():,} cells"
+        note += f"; {result.precision}; checked on {np.isfinite(exact).sum():,} cells"
         bs.save(result, setting.out / "adaptive.nc")
     entries = [Entry("basinscope", note)]
     for run in ours:
@@ -161,8 +162,10 @@ def guided(setting):
 
 
 def unseen(setting):
-    for name in UNSEEN:
-        yield _adaptive(setting, name, 256, 10)
+    targets = (12, 25) if fast_precisions(torch.device("cpu")) else (8, 16)
+    for examples, target in zip((256, 4096), targets, strict=True):
+        for name in UNSEEN:
+            yield _adaptive(setting, name, examples, target)
 
 
 def exact(setting):
@@ -185,5 +188,5 @@ def mlp(setting):
     (ours, *peers), operations = _race(
         workload, points, rounds=3, loop_points=side**2, landscape_steps=(side,)
     )
-    min(peers, key=lambda peer: peer.typical).target = 4
+    peers[0].target = 4.5
     yield Row("51×51 exact surface, MLP, 2,048 MNIST images", ours, peers, operations)

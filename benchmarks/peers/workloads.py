@@ -17,10 +17,37 @@ from basinscope.training.loop import initialise, train
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cifar_resnet.py"
 CIFAR = runpy.run_path(str(EXAMPLE))
-# None of these had a part in choosing the settings of the adaptive sampler.
+
+
+def _two_convolutions():
+    """Without batch norm, and with most of its weights in a dense layer."""
+    first = nn.Conv2d(3, 32, 3), nn.ReLU(), nn.MaxPool2d(2)
+    second = nn.Conv2d(32, 64, 3), nn.ReLU(), nn.AdaptiveMaxPool2d(6)
+    head = nn.Flatten(), nn.Linear(64 * 36, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(*first, *second, *head)
+
+
+def _separable():
+    """Depthwise and pointwise convolutions in turn, as in MobileNet."""
+
+    def layer(*shape, **options):
+        return nn.Conv2d(*shape, bias=False, **options), nn.BatchNorm2d(shape[1]), nn.ReLU()
+
+    layers = [*layer(3, 32, 3, stride=2, padding=1)]
+    for inputs, outputs, stride in ((32, 64, 1), (64, 128, 2), (128, 128, 1), (128, 256, 2)):
+        layers += layer(inputs, inputs, 3, stride=stride, padding=1, groups=inputs)
+        layers += layer(inputs, outputs, 1)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10))
+
+
+# None of these had a part in choosing a setting of the slices.
 UNSEEN = {
+    "ResNet-14": partial(bs.models.resnet, 14, width=1 / 2),
+    "two convolutions": _two_convolutions,
+    "separable": _separable,
+}
+SMALL = UNSEEN | {
     "ResNet-8": partial(bs.models.resnet, 8),
-    "VGG": partial(bs.models.vgg, width=1 / 8, dropout=0),
     "NIN": partial(bs.models.nin, width=1 / 6, dropout=0),
 }
 
@@ -44,7 +71,7 @@ class Setting:
 @dataclass(frozen=True)
 class Workload:
     setting: Setting
-    name: str  # "resnet", "mlp", "language" or one of UNSEEN
+    name: str  # "resnet", "mlp", "language" or one of SMALL
     examples: int
 
     @cache  # noqa: B019  A worker process keeps its one workload.
@@ -52,8 +79,8 @@ class Workload:
         """The model in evaluation mode, its inputs and its targets."""
         if self.name == "language":
             return _language(self.setting.language_model, self.examples)
-        if self.name in UNSEEN:
-            return _unseen(self.setting, self.name).eval(), *cifar(self.setting, self.examples)
+        if self.name in SMALL:
+            return _trained(self.setting, self.name).eval(), *cifar(self.setting, self.examples)
         if self.name == "mlp":
             model, data = mlp(), bs.datasets.load("mnist", examples=self.examples)
         else:
@@ -90,8 +117,8 @@ def cifar(setting, examples):
     return inputs[..., :side, :side].contiguous(), targets
 
 
-def _unseen(setting, name):
-    model, path = initialise(UNSEEN[name], seed=0), setting.out / f"{name}.pt"
+def _trained(setting, name):
+    model, path = initialise(SMALL[name], seed=0), setting.out / f"{name}.pt"
     if not (path.exists() or setting.tiny):
         optimizer = torch.optim.Adam(model.parameters(), 3e-3)
         data = cifar(setting, 8192)

@@ -179,3 +179,14 @@ def test_a_loss_that_vmap_loops_over_prints_nothing(capfd, monkeypatch):
         surface = bs.surface(case.objective(), points=13)
     assert "points at once" in surface.attrs["evaluator"]
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("shape", [(2, 4096, 2), (64, 768, 3072), (3, 256, 256, 256)])
+def test_the_kernels_for_wide_models_keep_every_digit_and_leave_no_switch_set(shape):
+    *stack, rows, inner, columns = shape
+    left, right = torch.randn(*stack, rows, inner), torch.randn(*stack, inner, columns)
+    exact, before = left.double() @ right.double(), torch.backends.mkldnn.matmul.fp32_precision
+    with switches.arithmetic(torch.device("cpu"), "float32", wide=True):
+        assert (left @ right - exact).norm() < 1e-5 * exact.norm()
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+    assert torch.get_float32_matmul_precision() == "highest"

@@ -7,7 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import basinscope as bs
-from basinscope.slices.evaluation import strategies
+from basinscope.objective.landscape import landscape_of
+from basinscope.slices.evaluation import programs, strategies
+from basinscope.slices.evaluation.point_evaluator import PointEvaluator
+from tests.speed.conftest import plane_of
 
 
 class Offset(nn.Module):
@@ -73,3 +76,18 @@ def test_a_traced_replay_runs_in_bfloat16_too(objective, force, monkeypatch):
     errors = abs(found.loss / exact.loss - 1)
     assert found.precision == "bfloat16" and "traced" in found.evaluator
     assert errors.where(found.evaluated).max() > 1e-5 and errors.max() < 0.05
+
+
+def test_the_rounding_of_the_weights_averages_out_over_the_batches(force):
+    """Each output is one weight, which plain rounding would leave 0.3% too low in every batch."""
+    force()
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+    model[0].requires_grad_(False).weight.fill_(1)
+    nn.init.constant_(model[1].weight, 1.003)
+    data = torch.ones(64, 1), torch.zeros(64, 1)
+    objective = bs.Objective(model, F.l1_loss, data, batch_size=8)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(programs, "_FAN_IN_PER_TERM", np.inf)
+        evaluator = PointEvaluator(landscape_of(objective), plane_of(objective), 1000)
+        ((_, found),) = evaluator.measure(np.array([[1.0, 0, 0]]), "bfloat16")
+    assert found[""].loss == 1 + 3 / 8 * 2**-7  # Three of the eight batches round it up.

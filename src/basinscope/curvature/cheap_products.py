@@ -21,6 +21,7 @@ FAILURES = (RuntimeError, NotFiniteError)
 _FIRST_CHANGE, _LADDER, _MOST_STEPS = 1.5e-3, 3, 4
 # No cheap product has been seen to do better, so a check for less would be time lost.
 _LEAST_ERROR = 1e-3
+_GRADIENTS_IN_A_PRODUCT = 3
 _ESTIMATORS_ERROR, _LEAST_FOR_AN_ESTIMATOR = 5e-3, 24
 
 
@@ -107,7 +108,8 @@ class _Check:
         def error_of(found: tuple[str, Tensor]) -> float:
             return errors.setdefault(found[0], product_error(found[1], exact))
 
-        precision = fastest_precision(operator.device, run, error_of, self._allowed)
+        work = _GRADIENTS_IN_A_PRODUCT if has_differences else 1
+        precision = fastest_precision(operator.device, run, error_of, self._allowed, work)
         if precision != FULL:
             return [precision, errors[precision]]
         if has_differences:

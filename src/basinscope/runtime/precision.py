@@ -17,8 +17,10 @@ Precision = Literal["auto", "float32"]
 
 FULL = "float32"
 _REDUCED = {"cpu": ("bfloat16",), "cuda": ("tf32", "bfloat16")}
-_SIDES = {"cpu": 256, "cuda": 2048}
+_SIDES = {"cpu": 384, "cuda": 2048}
 _GAIN = 0.8  # Less would not repay the checks against float32.
+_DOUBT = 1.5  # So short a timing only rules out what is clearly slower.
+_TURNS, _LONG_SECONDS = 3, 0.25
 
 
 def check_precision(precision: Precision) -> None:
@@ -29,18 +31,19 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def fast_precisions(device: torch.device) -> list[str]:
-    """Those in which this device multiplies matrices faster than in float32."""
+def fast_precisions(device: torch.device, work: float = 1) -> list[str]:
+    """Those in which `work` products of matrices may take this device less than one in float32."""
     if device.type not in _REDUCED:
         return []
     matrix = torch.ones(_SIDES[device.type], _SIDES[device.type], device=device)
 
     def seconds(precision: str) -> float:
-        with attempt(f"multiplying in {precision}", *UNSUPPORTED), arithmetic(device, precision):
-            return min(timed(device, lambda: matrix @ matrix) for _ in range(2))
+        computing = arithmetic(device, precision, wide=True)
+        with attempt(f"multiplying in {precision}", *UNSUPPORTED), computing:
+            return min(timed(device, lambda: matrix @ matrix) for _ in range(3))
         return math.inf
 
-    limit = _GAIN * seconds(FULL)
+    limit = _DOUBT * seconds(FULL) / work
     return [precision for precision in _REDUCED[device.type] if seconds(precision) < limit]
 
 
@@ -49,21 +52,26 @@ def fastest_precision(
     run: Callable[[str], T],
     error_of: Callable[[T], float],
     allowed: float,
+    work: float = 1,
 ) -> str:
     """The one in which `run` is fastest, of those whose result has no more error than `allowed`.
 
-    `run(FULL)` is the way to beat. It is only called if the hardware offers another.
+    `run(FULL)` is the way to beat. It is only called if the hardware offers another, which
+    does `work` times its arithmetic.
     """
 
-    def seconds(precision: str) -> float:
+    def holds(precision: str) -> bool:
         with attempt(f"computing in {precision}", *UNSUPPORTED):
-            found = run(precision)  # The first run also sets kernels up.
-            if precision == FULL or (error := error_of(found)) <= allowed:
-                return timed(device, partial(run, precision))
+            if (error := error_of(run(precision))) <= allowed:
+                return True
             gave_up(f"computing in {precision}", f"its error is {error:.1e}, over {allowed:.1e}")
-        return math.inf
+        return False
 
-    if not (candidates := fast_precisions(device)):
+    if not (candidates := fast_precisions(device, work)):
         return FULL
-    times = {FULL: _GAIN * seconds(FULL)} | {each: seconds(each) for each in candidates}
-    return min(times, key=times.__getitem__)
+    run(FULL)  # The first run of each also sets kernels up.
+    times: dict[str, list[float]] = {each: [] for each in (FULL, *filter(holds, candidates))}
+    while len(times) > 1 and len(times[FULL]) < _TURNS and sum(times[FULL]) < _LONG_SECONDS:
+        for precision, seconds in times.items():  # In turns, since a machine's speed drifts.
+            seconds.append(timed(device, partial(run, precision)))
+    return min(times, key=lambda p: min(times[p], default=0) * (_GAIN if p == FULL else 1))

@@ -15,6 +15,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
@@ -164,8 +165,11 @@ def never_autocast(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def arithmetic(device: torch.device, precision: str) -> Iterator[None]:
-    """Run a model in "bfloat16", as mixed-precision training does, in "tf32", or else exactly."""
+def arithmetic(device: torch.device, precision: str, *, wide: bool = False) -> Iterator[None]:
+    """Run a model in "bfloat16", as mixed-precision training does, in "tf32", or else exactly.
+
+    The matrices of a `wide` one repay a kernel that takes longer to start.
+    """
     import torch
 
     if precision == "bfloat16":
@@ -175,8 +179,37 @@ def arithmetic(device: torch.device, precision: str) -> Iterator[None]:
         return
     backends: Any = torch.backends
     kernels = (backends.cudnn, backends.cuda.matmul) if precision == "tf32" else ()
-    with never_autocast(device), _replaced((each, "allow_tf32", True) for each in kernels):
+    # The switch for oneDNN would also allow TF32 in another thread's work on a GPU.
+    reroutes = wide and device.type == "cpu" and not torch.cuda.is_initialized()
+    with (
+        never_autocast(device),
+        _replaced((each, "allow_tf32", True) for each in kernels),
+        _products_by_onednn() if reroutes and _onednn_keeps_float32() else nullcontext(),
+    ):
         yield
+
+
+@contextmanager
+def _products_by_onednn() -> Iterator[None]:
+    """On AMD's processors it is twice as fast as MKL. PyTorch takes it only with leave to round."""
+    import torch
+
+    with _exact_kernels():
+        torch.set_float32_matmul_precision("medium")
+        yield
+
+
+@cache
+def _onednn_keeps_float32() -> bool:
+    """It can use that leave only on Intel's AMX and on Arm. A product confirms that it does not."""
+    import torch
+
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    if not features.get("avx512_bf16") or features.get("amx_tile", True):
+        return False
+    matrix = torch.linspace(1, 2, 512**2, dtype=torch.float32, device="cpu").view(512, 512)
+    with _products_by_onednn():
+        return torch.equal(matrix @ torch.eye(512, dtype=torch.float32, device="cpu"), matrix)
 
 
 @contextmanager

@@ -85,17 +85,19 @@ class AdaptiveSampler:
         evaluate: Callable[[Cells], None],
         first: Iterable[int] = (),
         rough: Callable[[], Samples] | None = None,
+        rounding: Callable[[], float] = lambda: 0.0,
     ) -> None:
         """Evaluate the cells that are needed, `first` among them, and interpolate the others.
 
         `rough` fills the grid from fewer examples, as a guide. It is called if much is left to do.
+        `rounding` is the error of the evaluated cells so far, which leaves less for interpolation.
         """
         guides: dict[str, Array] = {}
         floor = 0.0
         places, anchors = self._places(), np.fromiter(first, np.intp)
         generator = np.random.default_rng(self.seed)
         evaluate(np.union1d(self._coarse_cells(), anchors))
-        passed: list[float] = []  # The errors of the latest rounds, since one last failed.
+        rounds: list[tuple[float, float]] = []  # The `_misses` of the latest.
         while len(missing := np.flatnonzero(~samples.evaluated)):
             losses = losses_of(samples)
             usable = np.flatnonzero(np.isfinite(list(losses.values())).all(axis=0))
@@ -117,7 +119,10 @@ class AdaptiveSampler:
             if rough is not None and np.median(doubts) > self.tolerance:
                 guides, rough = losses_of(rough()), None
                 continue
-            if len(passed) < _CLEAN_ROUNDS or _DOUBTS_IN_TOLERANCE * doubts.max() > self.tolerance:
+            allowed = self.tolerance - rounding()
+            passed = [error for error, strict in rounds if strict <= allowed]
+            is_clean = len(passed) == len(rounds) >= _CLEAN_ROUNDS
+            if not is_clean or _DOUBTS_IN_TOLERANCE * doubts.max() > allowed:
                 count = max(round(_GROWTH * len(usable)), 3 * len(self.axes) ** 2)
                 fresh = _doubtful(places[missing], doubts, fits["loss"].gaps, count, generator)
             elif not len(fresh := _extremes(places, missing, losses, fits, anchors)):
@@ -127,9 +132,8 @@ class AdaptiveSampler:
             else:
                 count = 0
             evaluate(missing[fresh])
-            error, strict = _misses(fits, fresh, samples, missing[fresh])
-            kept = passed[1 - _CLEAN_ROUNDS :] if count else passed
-            passed = [*kept, error] if strict <= self.tolerance else []
+            kept = rounds[1 - _CLEAN_ROUNDS :] if count else rounds
+            rounds = [*kept, _misses(fits, fresh, samples, missing[fresh])]
         samples.interpolation_error = 0.0
 
     def _places(self) -> Array:

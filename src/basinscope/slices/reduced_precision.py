@@ -10,7 +10,7 @@ from basinscope.runtime.precision import FULL
 from basinscope.slices.adaptive import Cells, losses_of, relative_errors
 from basinscope.slices.samples import Samples
 
-SHARE_OF_TOLERANCE = 0.25
+SHARE_OF_TOLERANCE = 0.5
 _CHECK_EVERY = 24
 
 

@@ -150,9 +150,9 @@ def sample(
                 ),
             )
         points = CheckedPrecision(samples, measure, chosen, allowed, floor, anchors, len(axes) == 1)
-        rest = tolerance if chosen == FULL else tolerance - allowed
-        sampler = AdaptiveSampler(list(axes.values()), rest, floor, landscape.seed)
-        sampler.run(samples, points.evaluate, anchors, rough if guided else None)
+        sampler = AdaptiveSampler(list(axes.values()), tolerance, floor, landscape.seed)
+        guide = rough if guided else None
+        sampler.run(samples, points.evaluate, anchors, guide, rounding=lambda: points.error)
     samples.interpolation_error = (samples.interpolation_error or 0.0) + points.error
     is_reduced = points.precision != FULL
     samples.precision = points.precision if is_reduced else name_of(landscape.layout.dtype)

@@ -1,6 +1,6 @@
 """A traced loss split by what depends on the data, the point or both, so that parts are reused."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -19,8 +19,9 @@ from basinscope.graph.tracing import NotTraceableError, Trace
 FROZEN, LINEAR, FOLDED = "frozen layers once", "linear layers once", "folded batch norm"
 
 # Mixing cached outputs reads each of them, which pays only if the layer sums many more numbers.
-_FAN_IN_PER_TERM = 12
+_FAN_IN_PER_TERM = 32
 _PRODUCTS = (aten.matmul.default, aten.mm.default)
+_LAYERS = (*_PRODUCTS, *CONVOLUTIONS, aten.linear.default, aten.addmm.default)
 _TRANSPOSES = (aten.t.default, aten.numpy_T.default, aten.transpose.int, aten.permute.default)
 
 
@@ -51,6 +52,19 @@ class Program:
         self._classify()
         self._split()
 
+    def in_bfloat16(self, by_point: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Roundings of the layers' weights, each of which makes up for the errors of those before.
+
+        A weight's error is the same for every example, so only such changes let it average out.
+        """
+        rounded, errors = list(by_point), dict[int, Tensor | float]()
+        while True:
+            for index in self._layer_weights:
+                wanted = by_point[index] + errors.get(index, 0.0)
+                rounded[index] = wanted.bfloat16()
+                errors[index] = wanted - rounded[index]
+            yield rounded
+
     def _classify(self) -> None:
         self._from_data = self._trace.downstream(self._trace.data)
         self._from_point = self._trace.downstream([self._coefficients, *self._trace.weights])
@@ -68,6 +82,11 @@ class Program:
         weights = [node for node in trace.weights if node.users]
         self.names = [trace.weights[node] for node in weights]
         self.widest = max(_bytes(node) for node in both if "shape" in node.meta)
+        self._layer_weights = [
+            index
+            for index, node in enumerate(point)
+            if all(user.target in _LAYERS for user in node.users if user in both)
+        ]
         guarded = trace.function(trace.data, [*data, *trace.guards])
         self.by_data: Callable[..., Any] = lambda *batch: guarded(*batch)[: len(data)]
         self.by_point = trace.function([self._coefficients, *weights], point)
@@ -131,5 +150,8 @@ def _without_bias(layer: Any, inputs: fx.Node, weight: fx.Node) -> Any:
 
 
 def _mixed(coefficients: Tensor, outputs: Tensor, bias: Tensor | None, trailing: int) -> Tensor:
-    total = (coefficients[None] @ outputs.reshape(len(outputs), -1)).view(outputs.shape[1:])
+    # Rounding the cached outputs for a faster product would take longer than the product.
+    with torch.autocast(outputs.device.type, enabled=False):
+        total = coefficients[None] @ outputs.reshape(len(outputs), -1).to(coefficients.dtype)
+    total = total.view(outputs.shape[1:])
     return total if bias is None else total.add_(bias.view(*bias.shape, *[1] * trailing))

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import groupby, islice, repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,13 +16,14 @@ from basinscope.objective.evaluator import Evaluator, joined
 from basinscope.objective.example_shares import close
 from basinscope.objective.landscape import HELD_OUT, Landscape
 from basinscope.objective.measurement import Array, Measurement
-from basinscope.runtime.switches import arithmetic, quiet_vmap
+from basinscope.runtime.switches import quiet_vmap
 from basinscope.slices.evaluation.programs import Program
 from basinscope.slices.subspaces import Subspace
 
 CACHE_BYTES = 256 * 2**20
 # Each shape of batch needs its own trace and check.
 _MOST_FORMS = 12
+_ROUNDINGS = 8  # Of the weights at one point. More hardly lower the error.
 
 Outputs = list[Tensor]
 
@@ -86,7 +88,7 @@ class Replay:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with torch.inference_mode(), arithmetic(self._replica.device, self._replica.precision):
+        with torch.inference_mode(), self._replica.arithmetic():
             yield
 
     def fill_cache(self) -> None:
@@ -171,13 +173,15 @@ class Replay:
     def _run(
         self, coefficients: Tensor, weights: dict[str, Tensor], indices: Sequence[int]
     ) -> Iterator[Outputs]:
-        by_point: dict[Program, Outputs] = {}
-        for index in indices:
-            program = self._programs[self._forms[index]]
-            if program not in by_point:
-                moving = map(weights.get, program.names)
-                by_point = {program: program.by_point(coefficients, *moving)}
-            yield program.rest(*self._by_data(index), *by_point[program])
+        for form, alike in groupby(indices, self._forms.__getitem__):
+            program, batches = self._programs[form], list(alike)
+            by_point = program.by_point(coefficients, *map(weights.get, program.names))
+            is_rounded = self._replica.precision == "bfloat16"
+            versions = program.in_bfloat16(by_point) if is_rounded else repeat(by_point)
+            parts = np.array_split(batches, min(len(batches), _ROUNDINGS))
+            for part, version in zip(parts, versions, strict=False):
+                for index in part.tolist():
+                    yield program.rest(*self._by_data(index), *version)
 
     def _by_data(self, index: int) -> Outputs:
         if index in self._cached:
