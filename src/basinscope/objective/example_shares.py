@@ -11,6 +11,8 @@ from basinscope.objective.classification import CrossEntropyWatcher
 from basinscope.objective.per_example import InferredWeights, PerExample
 from basinscope.runtime.logs import UNSUPPORTED, attempt
 
+_MOST_DRAWS = 65_521  # Then they repeat. It is a prime, so no two examples get the same.
+
 
 def close(first: Tensor, second: Tensor) -> bool:
     """Equal to within rounding, on the scale of the larger values."""
@@ -47,6 +49,7 @@ class ExampleWeighting:
         self._inferred = InferredWeights(each)
         rules = ("inferred",) if infer else ("counted", "elements", "sum")
         self._weights: dict[str, list[Tensor]] = {rule: [] for rule in rules}
+        self._output = self._varied = None  # One output may stand for many batches.
 
     def see(self, output: Any, target: Any, rows: int) -> None:
         if not self._weights:
@@ -54,7 +57,9 @@ class ExampleWeighting:
         with attempt("taking the loss apart by example", *UNSUPPORTED, verdict=True):
             if nested.rows((output, target)) != rows:
                 raise ValueError("the output has no row for each example")
-            return self._check(_varied(output), target)
+            if output is not self._output:
+                self._output, self._varied = output, _varied(output)
+            return self._check(self._varied, target)
         self._weights.clear()
 
     def shares(self) -> Tensor | None:
@@ -105,6 +110,8 @@ def _varied(output: Any) -> Any:
         if not tensor.is_floating_point():
             return tensor
         kept = 0.3 + 0.6 * torch.rand_like(tensor[(slice(None), *[slice(1)] * (tensor.ndim - 1))])
-        return torch.lerp(torch.rand_like(tensor), tensor.nan_to_num(0, 1, -1), kept)
+        drawn = torch.rand_like(tensor.reshape(-1)[:_MOST_DRAWS])
+        noise = drawn.repeat(tensor.numel() // _MOST_DRAWS + 1)[: tensor.numel()]
+        return noise.view(tensor.shape).lerp_(tensor.nan_to_num(0, 1, -1), kept)
 
     return nested.map_tensors(lambda tensor: mixed(tensor.detach()), output)

@@ -26,7 +26,8 @@ from basinscope.objective.references import Snapshot
 from basinscope.objective.replica import Replica, RunMode, set_modes
 from basinscope.objective.task import Task
 from basinscope.runtime.logs import UNSUPPORTED, attempt, gave_up
-from basinscope.runtime.switches import never_autocast, seeded
+from basinscope.runtime.precision import FULL
+from basinscope.runtime.switches import seeded
 from basinscope.weights.borrowed import Borrowed
 from basinscope.weights.points import Point
 
@@ -154,6 +155,7 @@ def require_agreement(
     if has_generators or any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
         gave_up("the check against the model itself", "its state could not be put back")
         return
+    arithmetic = replica.arithmetic
     del replica
     borrowed = frozen_base(model) if skeleton.borrows else set()
 
@@ -171,7 +173,7 @@ def require_agreement(
 
         with (
             seeded(copies.seed, skeleton.device),
-            never_autocast(skeleton.device),
+            arithmetic(FULL),  # The same kernels, since a sharp model magnifies their rounding.
             torch.inference_mode(False),
             torch.set_grad_enabled(mode.gradients),
             WithoutDropout() if mode.training else nullcontext(),

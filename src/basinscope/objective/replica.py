@@ -72,7 +72,8 @@ class Replica:
         self.tensors = split_complex(self.module, stored) | self._extra.tensors()
         self.has_views = bool(own.views) or any(self.tensors[n] is not stored[n] for n in stored)
         self._trains_loss = any(name.startswith(IN_THE_LOSS) for name in stored)
-        self._is_wide = any(t.ndim == 2 and t.numel() >= _WIDE_MATRIX for t in stored.values())
+        is_wide = any(t.ndim == 2 and t.numel() >= _WIDE_MATRIX for t in stored.values())
+        self.arithmetic = partial(arithmetic, device, wide=is_wide)
         self._named_norms = batchnorm.named_norm_layers(self.module)
         self.norm_layers = list(self._named_norms.values())
         self._modules = [each for each in own.objects if isinstance(each, nn.Module)]
@@ -129,7 +130,7 @@ class Replica:
         layers = self.live_norms(resting) if statistics == "batch" else []
         with (
             self._seeded(self.seed),
-            self.arithmetic(),
+            self.arithmetic(self.precision),
             batchnorm.batch_statistics(layers),
             self._gradients(),
             self._mending(),
@@ -140,9 +141,6 @@ class Replica:
                 if is_out_of_memory(error) and not isinstance(error, torch.OutOfMemoryError):
                     raise torch.OutOfMemoryError(str(error)) from error
                 raise
-
-    def arithmetic(self) -> AbstractContextManager[None]:
-        return arithmetic(self.device, self.precision, wide=self._is_wide)
 
     @contextmanager
     def computing_in(self, precision: str) -> Iterator[None]:

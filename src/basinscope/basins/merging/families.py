@@ -126,6 +126,13 @@ def _regmean(search: Search, _: Allowance) -> None:
     search.score("RegMean", search.with_owners(ingredients.mixture({derived: 1}), members))
 
 
+def _toward_regmean(search: Search, allowed: Allowance) -> None:
+    """RegMean weighs its parents by the size of their inputs, and not by what each has to lose."""
+    for fitted in [each for each in search.candidates if each.method == "RegMean"]:
+        vectors, name = list(fitted.mixture), "base to RegMean"
+        search.score_scales(allowed, name, vectors=vectors, members=[], span=(0.45, 1.1))
+
+
 def _other_statistics(search: Search, _: Allowance) -> None:
     """Fresh ones alone may be the whole gain, and those of few examples may do harm."""
     single = best_of(list(search.singles.values()))
@@ -198,6 +205,14 @@ FAMILIES = [
         applies=lambda search: _has_base(search) or len(search.tasks) > 1,
         candidates=_regmean,
         derives="RegMean",
+    ),
+    Family(
+        name="base to RegMean",
+        words="for one fine-tune, the line from the base to RegMean's merge",
+        title="the line to RegMean",
+        share=3,
+        applies=lambda search: search.is_one_fine_tune,
+        candidates=_toward_regmean,
     ),
     Family(
         name="task arithmetic",

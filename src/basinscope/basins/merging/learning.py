@@ -89,9 +89,11 @@ class _Minibatches:
 
     def __init__(self, task: MergeTask, point: Point, names: list[str], size: int) -> None:
         landscape = task.fit
-        if not landscape.has_batchnorm:
+        if landscape.has_batchnorm:
+            landscape = landscape.variant(batchnorm="batch")
+        else:
             size = int(np.clip(task.affordable / _LEAST_BATCHES, 2, size))
-        self._network = network = landscape.variant(batchnorm="batch").differentiable(point)
+        self._network = network = landscape.differentiable(point)
         for name, tensor in network.parameters.items():
             tensor.requires_grad_(name in names)
         network.parameters = {name: network.tensors[name].requires_grad_() for name in names}

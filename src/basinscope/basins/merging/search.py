@@ -22,6 +22,7 @@ from basinscope.weights.points import Point
 
 SINGLE = "single checkpoint"
 _STEPS, _RATE = {"checkpoint": 60, "layer": 200}, 0.03
+_LEAST_SCALE = 2  # Of a task's best loss. It spares a language model the search for a constant.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +108,8 @@ class Search:
         sizes = []
         for number, task in enumerate(self.tasks):
             loss, index = min((each.losses[number], i) for i, each in self.singles.items())
-            sizes.append(loss_scale(task.choose, self.ingredients.point(index), loss) or 1)
+            point = self.ingredients.point(index)
+            sizes.append(loss_scale(task.choose, point, loss, times=_LEAST_SCALE) or 1)
         weights = 1 / np.array(sizes)
         self.loss_weights = weights / weights.mean()
         ranked = {c: replace(c, rank=self._rank(c.scores, c.losses)) for c in self.candidates}
@@ -269,7 +271,7 @@ class Search:
                 learner.step(slopes, _RATE * min(step / 5, 1) * (1 + cos(pi * done)) / 2)
                 done = max(done, step / steps, allowed.time_used())
                 self._advance()
-            name = f"{self.method} from {origin}, {step} steps"
+            name = f"{self.method} from {origin}, step {step}"
             self.score(name, learner.mixture(), offsets=offsets)
         if step < steps:
             raise OutOfTime(f"{steps - step} of {steps} steps")

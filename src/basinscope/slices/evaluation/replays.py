@@ -88,7 +88,7 @@ class Replay:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with torch.inference_mode(), self._replica.arithmetic():
+        with torch.inference_mode(), self._replica.arithmetic(self._replica.precision):
             yield
 
     def fill_cache(self) -> None:
