@@ -110,7 +110,7 @@ bench-merging: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.merging.memory
 	$(BIN)/python -m benchmarks.merging.forgetting
 
-# The oldest release of each library that pyproject.toml admits, but the tested torch.
+# The oldest release of each library that pyproject.toml admits.
 LOWEST := out/lowest
 LOWEST_TESTS ?= tests/cli tests/datasets tests/formats tests/integrations tests/linalg \
 	tests/reporting/test_figures.py tests/runtime tests/scale/test_ray.py \
@@ -120,8 +120,8 @@ lowest: $(LOWEST)/installed
 
 $(LOWEST)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear $(LOWEST)
-	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | grep -vE '^(torch|hatchling)>' | sed 's/>=/==/' > $(LOWEST)/bounds.txt
-	grep -E '^(torch|pytest|hypothesis)==' constraints.txt >> $(LOWEST)/bounds.txt
+	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | grep -vE '^hatchling>' | sed 's/>=/==/' > $(LOWEST)/bounds.txt
+	grep -E '^(pytest|hypothesis)==' constraints.txt >> $(LOWEST)/bounds.txt
 	$(LOWEST)/bin/python -m pip install --quiet --no-compile --constraint $(LOWEST)/bounds.txt \
 		--editable '.[transformers,lightning,tensorboard,ray]' pytest hypothesis
 	touch $@

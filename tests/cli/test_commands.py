@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 
@@ -151,6 +152,14 @@ def test_curvature_commands(case):
     assert summary_of(f"density {SPEC} epoch1.pt --probes 2")["max_eigenvalue"] == near(
         exact[0], 1e-3
     )
+
+
+def test_trajectory_takes_several_runs():
+    shutil.copytree(".", "short", ignore=shutil.ignore_patterns("epoch2.pt"))
+    summary_of(f"trajectory {SPEC} --run . --run short --points 2")
+    found = bs.load("trajectory.nc")
+    assert list(found.run) == ["."] * 3 + ["short"] * 2
+    assert found.checkpoint_loss[[0, 2]].values == pytest.approx(found.checkpoint_loss[3:].values)
 
 
 @pytest.mark.parametrize("checkpoints", [".", "epoch1.pt epoch10.pt epoch2.pt"])

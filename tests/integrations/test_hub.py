@@ -3,6 +3,7 @@
 import json
 import shutil
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -195,6 +196,18 @@ def test_lora_varies_only_the_adapter(tmp_path, llama, story):
     assert causal_loss(tuned, 7) == loss_of(
         base, hub_weights(tmp_path / "adapter", like=base.model)
     )
+
+
+def test_an_adapters_base_stays_in_half_precision_and_runs_in_float32(tmp_path, story):
+    base = save(build("LlamaForCausalLM").bfloat16(), tmp_path / "base")
+    wide = partial(transformers.LlamaForCausalLM.from_pretrained, dtype=torch.float32)
+    tuned = with_lora(base, wide, "CAUSAL_LM")
+    tuned.save_pretrained(tmp_path / "adapter")
+    objective = hub_objective(tmp_path / "adapter", story, window=7)
+    kinds = {(each.requires_grad, each.dtype) for each in objective.model.parameters()}
+    assert kinds == {(False, torch.bfloat16), (True, torch.float32)}
+    again = hub_weights(tmp_path / "adapter", like=objective.model)
+    assert causal_loss(tuned, 7) == loss_of(objective) == pytest.approx(loss_of(objective, again))
 
 
 def test_an_adapter_brings_its_own_classifier_head(tmp_path, llama, reviews):

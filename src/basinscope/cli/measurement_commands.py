@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ import basinscope as bs
 from basinscope.cli import options, outputs, specs
 from basinscope.cli.inputs import inputs_of
 from basinscope.cli.options import Source, takes_source
+from basinscope.errors import BasinscopeError
 from basinscope.formats.ranges import parse_range
 from basinscope.runtime.launches import launched_rank
 
@@ -211,8 +213,13 @@ def _matrix_options(
 def trajectory(
     source: Source,
     checkpoints: Annotated[
-        list[str], typer.Argument(metavar="CHECKPOINT...", help="Files, or one folder or pattern.")
-    ],
+        list[str] | None,
+        typer.Argument(metavar="CHECKPOINT...", help="Files, or one folder or pattern."),
+    ] = None,
+    runs: Annotated[
+        list[str] | None,
+        typer.Option("--run", metavar="FOLDER", help="Or a folder or pattern for each run."),
+    ] = None,
     out: options.ResultFile = Path("trajectory.nc"),
     points: Points = 25,
     tolerance: options.Tolerance = None,
@@ -220,13 +227,22 @@ def trajectory(
     ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> str:
-    """The path of a run, on the plane that shows most of it."""
+    """The path of a run, or of several, on the plane that shows most of them."""
     from basinscope.formats.marks import without_merges
     from basinscope.weights.ordering import in_order
 
-    is_listing = len(checkpoints) == 1
-    files = without_merges(in_order(checkpoints[0])) if is_listing else in_order(checkpoints)
-    objective, *weights = _load(source, out, *map(str, files))
+    if bool(checkpoints) == bool(runs):
+        raise BasinscopeError(
+            "Give either the checkpoints of one run, or --run FOLDER for each of several."
+        )
+    listings = runs or checkpoints or []
+    if runs or len(listings) == 1:
+        files = {listing: without_merges(in_order(listing)) for listing in listings}
+    else:
+        files = {"": in_order(listings)}
+    objective, *loaded = _load(source, out, *map(str, chain(*files.values())))
+    remaining = iter(loaded)
+    weights = {run: list(islice(remaining, len(own))) for run, own in files.items()}
     job: Any = {"tolerance": tolerance, "out": out, "overwrite": overwrite, "ray": ray}
-    result = bs.trajectory(objective, weights, points=points, **job)
+    result = bs.trajectory(objective, weights if runs else loaded, points=points, **job)
     return outputs.result_text(result, out, as_json)

@@ -13,15 +13,16 @@ from basinscope.weights.pretrained.widening import make_room
 
 
 def load_model(name: str, task: str, checkpoints: Sequence[str] = ()) -> Any:
-    """The model in float32, with room for `checkpoints`. Of an adapted one, the base is frozen."""
-    model = (
-        _load_adapted(name, task) if loading.is_adapter(name) else loading.load_whole(name, task)
-    )
+    """The model, with room for `checkpoints`. Of an adapted one, the base is frozen."""
+    if loading.is_adapter(name):
+        model = _load_adapted(name, task, is_alone=not checkpoints)
+    else:
+        model = loading.load_whole(name, task)
     make_room(model, checkpoints)
     return model
 
 
-def _load_adapted(name: str, task: str) -> Any:
+def _load_adapted(name: str, task: str, *, is_alone: bool) -> Any:
     adapter = loading.load_adapter_config(name)
     if adapter.is_prompt_learning:
         raise BasinscopeError(
@@ -36,7 +37,12 @@ def _load_adapted(name: str, task: str) -> Any:
         task = loading.task_named(adapter.task_type or "") or task
     supplied = loading.load_adapter_weights(name)
     base = loading.load_whole(
-        adapter.base_model_name_or_path, task, supplied=supplied, revision=adapter.revision
+        adapter.base_model_name_or_path,
+        task,
+        supplied=supplied,
+        # A base into which nothing is written is widened one layer at a time, as it runs.
+        as_saved=is_alone and all(".lora_" in key for key in supplied),
+        revision=adapter.revision,
     )
     return loading.load_adapted(name, base, supplied, "default")
 

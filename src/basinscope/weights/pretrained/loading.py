@@ -58,9 +58,11 @@ def load_whole(
     task: str = "auto",
     like: Any = None,
     supplied: Mapping[str, Tensor] | None = None,
+    *,
+    as_saved: bool = False,
     **where: Any,
 ) -> Any:
-    """The model in float32, with the head of `task` or of the pretrained model in `like`.
+    """The model in float32 or `as_saved`, with the head of `task` or of the model in `like`.
 
     `supplied` holds the weights that an adapter will add, such as a classifier's head.
     """
@@ -78,7 +80,7 @@ def load_whole(
         model, found = _model_class(transformers, name, config, task, like).from_pretrained(
             name,
             config=config,
-            dtype=torch.float32,
+            dtype="auto" if as_saved else torch.float32,
             attn_implementation="eager",  # The fused kernels have no second derivative.
             trust_remote_code=False,
             weights_only=True,
