@@ -112,7 +112,8 @@ bench-merging: $(VENV)/installed-dev
 
 # The oldest release of each library that pyproject.toml admits.
 LOWEST := out/lowest
-LOWEST_TESTS ?= tests/cli tests/datasets tests/formats tests/integrations tests/linalg \
+LOWEST_TESTS ?= tests/capturing tests/cli tests/datasets tests/formats tests/integrations \
+	tests/linalg tests/speed/test_curvature.py tests/speed/test_precision.py \
 	tests/reporting/test_figures.py tests/runtime tests/scale/test_ray.py \
 	tests/studies/test_settings.py tests/weights
 lowest: $(LOWEST)/installed

@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from basinscope.diagnosis import planning
+from basinscope.runtime import precision
 from tests.cases import CASES
 
 settings.register_profile(
@@ -34,3 +35,9 @@ def unrendered_figures(monkeypatch):
 @pytest.fixture(params=CASES)
 def case(request):
     return CASES[request.param]()
+
+
+@pytest.fixture(autouse=True)
+def float32_is_fastest(monkeypatch):
+    """So that no test depends on the processor. `fast_bfloat16` undoes it."""
+    monkeypatch.setitem(precision._REDUCED, "cpu", ())

@@ -275,6 +275,12 @@ def test_a_spent_budget_leaves_the_checkpoints_and_their_mean():
     assert "learning by layer" in findings_of([result])[0].detail
 
 
+def test_a_search_that_was_cut_short_does_not_say_that_no_merge_is_better():
+    best = bs.best_merge(regression(1, 1), linear(1, 1), linear(0, 2), budget=1e-6)
+    finding = bs.summary(best).findings[0]
+    assert finding.headline.startswith("The budget ran out") and "larger budget" in finding.action
+
+
 def test_learning_stops_at_its_share_of_the_budget(monkeypatch):
     monkeypatch.setattr(search, "_STEPS", {"checkpoint": 10**9, "layer": 10**9})
     ticks = iter(np.arange(0, 1e3, 0.01))

@@ -36,6 +36,11 @@ def fine_tunes():
     return objective, tuned, model
 
 
+def one_fine_tune():
+    objective, tuned, base = fine_tunes()
+    return objective, tuned[:1], base
+
+
 def trained_apart():
     """Their outputs are too small, so that repair, which enlarges those of the mean, helps."""
     torch.manual_seed(0)
@@ -51,13 +56,15 @@ def winning(family, monkeypatch):
     def prefer(found):
         return next((each for each in found[::-1] if each.method == family.name), found[0])
 
+    needed = {family.name, family.name.removeprefix("base to ")}
     monkeypatch.setattr(search, "_STEPS", {"checkpoint": 2, "layer": 2})
     monkeypatch.setattr(
-        best, "FAMILIES", [each for each in FAMILIES if each is family or not each.optional]
+        best, "FAMILIES", [each for each in FAMILIES if each.name in needed or not each.optional]
     )
     monkeypatch.setattr(final_test, "best_of", prefer)
     monkeypatch.setattr(final_test, "_wins", lambda *_, **__: True)
-    for objective, checkpoints, base in (build() for build in (fine_tunes, trained_apart)):
+    for build in (fine_tunes, trained_apart, one_fine_tune):
+        objective, checkpoints, base = build()
         merged = bs.best_merge(objective, *checkpoints, base=base, budget=1e6)
         if family.name in merged.result.method:
             return merged, objective.model, [*checkpoints, base]
@@ -77,7 +84,8 @@ def test_its_merge_loads_and_replays_from_a_file(family, winning, tmp_path):
     # Only what was fitted on data is stored, and a formula needs none.
     stored = result.recipe_tensors.values.tobytes()
     weights = [name for name, _ in model.named_parameters() if f"tensor {name}".encode() in stored]
-    assert bool(weights) == bool(family.derives and not family.formula)
+    is_fitted = bool(family.derives and not family.formula) or family.name.endswith("RegMean")
+    assert bool(weights) == is_fitted
 
 
 @each_family

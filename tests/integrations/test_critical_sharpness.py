@@ -19,6 +19,8 @@ X, Y = (torch.randn(40, size, generator=GENERATOR, dtype=torch.float64) for size
 
 
 def several(weights):
+    if not hasattr(optim, "Muon"):
+        pytest.skip("needs a newer torch")
     return [optim.Muon(weights[:1], lr=0.02), optim.AdamW(weights[1:], lr=0.01)]
 
 

@@ -180,6 +180,7 @@ def test_a_dispatch_mode_sees_operations_and_their_schemas():
     assert not hasattr(Mode.__torch_dispatch__, "__wrapped__")  # That wrapper imports the compiler.
 
 
+@pytest.mark.skipif(not hasattr(torch.distributed.Store, "list_keys"), reason="needs a newer torch")
 def test_the_store_of_a_process_group():
     dist.init_process_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1)
     try:

@@ -18,6 +18,8 @@ from basinscope.runtime import switches
 from basinscope.slices.evaluation import strategies
 from tests.cases import CASES
 
+HAS_KERNEL_FLAGS = hasattr(torch.backends, "fp32_precision")
+needs_kernel_flags = pytest.mark.skipif(not HAS_KERNEL_FLAGS, reason="needs a newer torch")
 SWITCHES = {
     "seeds": partial(switches.seeded, 3),
     "dtype": partial(switches.default_dtype, torch.float64),
@@ -41,8 +43,9 @@ def process_state():
         torch.backends.mha.get_fastpath_enabled(),
         torch.backends.mkldnn.enabled,
         torch.backends.cudnn.enabled,
-        torch.backends.cuda.matmul.fp32_precision,
-        torch.backends.cudnn.conv.fp32_precision,
+        [each.fp32_precision for each in switches._kernels("cuda")]
+        if HAS_KERNEL_FLAGS
+        else [torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32],
         list(warnings.filters),
         dict(os.environ),
         matplotlib.rcParams["svg.hashsalt"],
@@ -163,6 +166,7 @@ for setting in itertools.chain(*itertools.product(settings, repeat=2)):
 """
 
 
+@needs_kernel_flags
 def test_a_model_may_read_the_older_tf32_flags_however_tf32_was_set():
     """In a process of its own, since PyTorch cannot be put back into its first state."""
     done = subprocess.run([sys.executable, "-c", PRECISIONS], capture_output=True, text=True)
@@ -182,6 +186,7 @@ def test_a_loss_that_vmap_loops_over_prints_nothing(capfd, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(2, 4096, 2), (64, 768, 3072), (3, 256, 256, 256)])
+@needs_kernel_flags
 def test_the_kernels_for_wide_models_keep_every_digit_and_leave_no_switch_set(shape):
     *stack, rows, inner, columns = shape
     left, right = torch.randn(*stack, rows, inner), torch.randn(*stack, inner, columns)

@@ -94,3 +94,11 @@ def test_a_straight_run_still_has_a_plane(cnn):
 def test_bad_arguments_are_named(measure, message, cnn):
     with pytest.raises(bs.BasinscopeError, match=message):
         measure(cnn.objective())
+
+
+def test_a_run_that_dwarfs_the_others_is_named():
+    model = torch.nn.Linear(3, 1, bias=False)
+    objective = bs.Objective(model, torch.nn.MSELoss(), (torch.randn(8, 3), torch.randn(8, 1)))
+    sound, diverged = ([{"weight": size * torch.randn(1, 3)} for _ in "abc"] for size in (1, 1e6))
+    with pytest.warns(bs.BasinscopeWarning, match="'diverged' travels"):
+        bs.trajectory(objective, {"sound": sound, "diverged": diverged}, points=2)

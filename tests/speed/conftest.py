@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from basinscope.objective.landscape import landscape_of
-from basinscope.runtime import timing
+from basinscope.runtime import precision, timing
+from basinscope.slices import sampling
 from basinscope.slices.evaluation import programs, strategies
 from basinscope.slices.evaluation.point_evaluator import PointEvaluator
 from basinscope.slices.subspaces import Subspace, random_directions
@@ -36,6 +37,8 @@ def fast_bfloat16(monkeypatch):
         layer.register_forward_hook(lambda *_: tick(1e-3) and None)
 
     monkeypatch.setattr(timing, "clock", tick)
+    monkeypatch.setitem(precision._REDUCED, "cpu", ("bfloat16",))
+    monkeypatch.setattr(sampling, "_LEAST_SECONDS", 0)
     return slow_down
 
 

@@ -44,7 +44,7 @@ def test_a_surface_keeps_its_tolerance_and_its_extremes(objective, tmp_path):
     assert found.precision == "bfloat16" and "precision" not in exact.attrs
     errors = abs(found.loss / exact.loss - 1)
     assert errors.where(found.evaluated).max() > 1e-5 and errors.max() < 0.05
-    assert 0 < found.interpolation_error < 0.05
+    assert errors.where(found.evaluated).max() < found.interpolation_error < 0.05
     assert (found.loss.min(), found.loss.max()) == (exact.loss.min(), exact.loss.max())
     assert found.anchor_loss == exact.anchor_loss
 
@@ -59,6 +59,11 @@ def test_where_bfloat16_will_not_do_every_point_is_exact(objective, reach, preci
     found, exact = surfaces(objective, reach, precision=precision)
     assert found.precision == "float32"
     assert (found.loss == exact.loss).values[found.evaluated.values].all()
+
+
+def test_a_short_slice_stays_in_float32(objective, monkeypatch):
+    monkeypatch.setattr("basinscope.slices.sampling._LEAST_SECONDS", 4)
+    assert bs.surface(objective, points=19, tolerance=0.05).precision == "float32"
 
 
 def test_a_line_keeps_its_barrier_exact(objective):

@@ -82,7 +82,7 @@ def test_a_distributed_checkpoint_with_its_optimizer(by_name, tmp_path):
     optimizer.step()
     saved = get_optimizer_state_dict(case.model, optimizer) if by_name else optimizer.state_dict()
     app = {"model": case.model.state_dict(), "optim": saved, "step": 3}
-    dcp.save({"app": app}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save({"app": app}, checkpoint_id=tmp_path)
     for path in (tmp_path, tmp_path / "__0_0.distcp"):
         assert_same(bs.load_weights(path), case.model.state_dict())
     roots = Preconditioner(tmp_path, case.model).roots()
@@ -92,7 +92,7 @@ def test_a_distributed_checkpoint_with_its_optimizer(by_name, tmp_path):
 def test_chunks_from_two_ranks_are_joined_and_nothing_runs(tmp_path):
     weight, marker = STATE["fc.weight"], tmp_path / "ran"
     halves = {"w": weight[:, :1].clone(), "right": weight[:, 1:].clone()}
-    dcp.save(halves | {"x": Calls(os.mkdir, str(marker))}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save(halves | {"x": Calls(os.mkdir, str(marker))}, checkpoint_id=tmp_path)
     metadata = dcp.FileSystemReader(tmp_path).read_metadata()
     del metadata.state_dict_metadata["right"]
     metadata.state_dict_metadata["w"].size = weight.shape

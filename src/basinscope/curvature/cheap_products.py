@@ -109,7 +109,7 @@ class _Check:
             return errors.setdefault(found[0], product_error(found[1], exact))
 
         work = _GRADIENTS_IN_A_PRODUCT if has_differences else 1
-        precision = fastest_precision(operator.device, run, error_of, self._allowed, work)
+        precision = fastest_precision(operator.device, run, error_of, self._allowed, work=work)
         if precision != FULL:
             return [precision, errors[precision]]
         if has_differences:

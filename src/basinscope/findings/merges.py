@@ -9,6 +9,7 @@ import xarray as xr
 
 from basinscope.findings.finding import Finding, Tone
 from basinscope.findings.words import listed, number, percent, with_error
+from basinscope.jobs.stages import NO_TIME
 from basinscope.objective.provenance import options_of
 
 if TYPE_CHECKING:  # Reports are drawn without PyTorch.
@@ -102,6 +103,10 @@ def best_merge_finding(result: xr.Dataset) -> Finding:
     if verdict == UNDECIDED:
         sentences.append("The merge is returned; more examples would settle it.")
     sentences += [*_other_scores(result), *_caveats(result)]
+    if verdict == NO_BETTER and NO_TIME in result.get("reason", ()):
+        headline = f"The budget ran out before a merge beat {single}, which is the result."
+        action = "Search again with a larger budget. Loading the model counts against it too."
+        return Finding("Merge", headline, " ".join(sentences), "warning", action)
     tone: Tone = "good" if verdict == BETTER else "neutral"
     return Finding("Merge", headline, " ".join(sentences), tone)
 

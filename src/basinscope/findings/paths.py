@@ -85,6 +85,8 @@ def relation_findings(relation: Relation, *, recomputed: bool) -> list[Finding]:
         aligned = ", also after alignment" if "aligned" in relation.barriers else ""
         headline, tone = f"A barrier separates {{}} on the straight line{aligned}.", "warning"
     evidence = " ".join([_evidence(relation.barriers), *relation.notes, *relation.untried])
+    if recomputed:
+        evidence += " These losses are with batch-norm statistics estimated again on this data."
     names = f"{relation.first} and {relation.second}"
     return [
         Finding("Basin", headline.format(names), evidence, tone),

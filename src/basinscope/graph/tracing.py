@@ -56,7 +56,7 @@ class Trace:
 
     @property
     def outputs(self) -> list[fx.Node]:
-        return list(next(reversed(self.graph.nodes)).args[0])
+        return list(next(iter(reversed(self.graph.nodes))).args[0])
 
     def constant(self, tensor: Tensor) -> fx.Node:
         node = self.graph.placeholder(f"constant_{len(self.constants)}")

@@ -17,7 +17,7 @@ _DURATION, _PAUSE = 4000, 1500  # milliseconds
 
 
 def write_animation(figure: Figure, path: Path, comment: str) -> None:
-    """A frame for each checkpoint. Runs of different lengths start and end together."""
+    """A frame for each checkpoint. A shorter run ends sooner."""
     lines = {line: line.get_xydata() for line in figure.findobj(Line2D) if line.get_gid() == PATH}
     if not lines:
         raise BasinscopeError("A .gif shows the paths of a trajectory, and this result has none.")
@@ -27,12 +27,12 @@ def write_animation(figure: Figure, path: Path, comment: str) -> None:
     with plain_text():
         canvas.draw()
     surface, frames = canvas.copy_from_bbox(figure.bbox), []
-    count = min(max(len(np.asarray(points)) for points in lines.values()), _MOST_FRAMES)
-    for share in np.linspace(0, 1, count):
+    longest = max(len(np.asarray(points)) for points in lines.values())
+    count = min(longest, _MOST_FRAMES)
+    for shown in np.linspace(1, longest, count).round().astype(int):
         canvas.restore_region(surface)
         for line, points in lines.items():
             x, y = np.transpose(points)
-            shown = 1 + round(share * (len(x) - 1))
             line.set_data(x[:shown], y[:shown])
             figure.draw_artist(line)
         frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))

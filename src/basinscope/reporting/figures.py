@@ -67,7 +67,7 @@ def plot(
     vmin, vmax
         The values at the ends of the colour scale. By default it covers all values.
     caption
-        Whether a panel has its title, and under it a sentence that reads its numbers.
+        Whether each panel has a sentence that reads its numbers, and a single one its title.
 
     Returns
     -------
@@ -143,6 +143,11 @@ def _draw_in_own(panel: Panel, given: Any) -> Figure:
     panel.draw_in(*grid)
     if panel.layout.get("sharex"):
         own[: len(grid)][-1].set_xlabel(grid[-1].get_xlabel())
+    for axes in own:  # They may be far smaller than ours.
+        for axis, dots in zip((axes.xaxis, axes.yaxis), axes.bbox.size, strict=True):
+            letters = max(round(0.9 * dots / axes.figure.dpi / style.LETTER_INCHES), 12)
+            lines = axis.get_label_text().splitlines()
+            axis.set_label_text("\n".join(textwrap.fill(line, letters) for line in lines))
     return own[0].figure.figure
 
 

@@ -223,7 +223,9 @@ def _checkpoint_reading(run: xr.Dataset) -> str:
     if np.isnan(true).all():
         return "No checkpoint has a finite loss."
     best = int(np.nanargmin(true))
+    name = names(run, "checkpoint")[best]
+    place = f"checkpoint {best + 1}" if name.isdigit() else name  # As the axis counts them.
     return (
-        f"The lowest loss is {number(true[best])}, at {names(run, 'checkpoint')[best]}; "
+        f"The lowest loss is {number(true[best])}, at {place}; "
         f"no checkpoint lies more than {number(run['off_plane'].max())} off the plane."
     )

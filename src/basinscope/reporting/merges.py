@@ -89,6 +89,7 @@ def _trade_off(result: xr.Dataset) -> Panel:
     tasks, scores = names(result, "task"), style.finite(result["task_score"])
     is_single = result["method"].values == result["method"].values[0]
     merge = result["candidate"].values == result["finalist_name"].values[1, 0]
+    is_named = len(tasks) == 2 and is_single.sum() <= 4
     groups: list[tuple[str, Any, dict[str, Any]]] = [
         ("other merges", ~is_single & ~merge, {"color": style.MUTED, "alpha": 0.3, "ms": 3}),
         ("checkpoints", is_single, {"color": style.BLUE, "alpha": 0.8, "ms": 5}),
@@ -98,6 +99,7 @@ def _trade_off(result: xr.Dataset) -> Panel:
     def draw(axes: Axes) -> None:
         for width, (label, rows, look) in zip((0.6, 1.2, 2.5), groups, strict=True):
             if len(tasks) == 2:
+                label = "" if is_named and rows is is_single else label
                 axes.plot(*scores[rows].T, "o", label=label, mew=0, **look | {"ms": look["ms"] + 2})
             elif rows.any():
                 axes.plot(scores[rows].T, "o-", lw=width, mew=0, **look)[0].set_label(label)
@@ -113,6 +115,9 @@ def _trade_off(result: xr.Dataset) -> Panel:
                 getattr(axes, f"{which}axis").set_major_formatter(style.percent_tick)
             else:
                 style.scale_for(axes, scores, which)
+        if is_named:
+            singles = names(result.isel(candidate=is_single), "candidate")
+            style.mark_points(axes, *scores[is_single].T, singles)
         style.legend(axes)
 
     _, own, best = result["test_score"].values

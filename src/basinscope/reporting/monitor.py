@@ -56,9 +56,8 @@ def _sharpness_panel(result: xr.Dataset) -> Panel:
         axes.set(xlabel="step", ylabel=label)
         axes.locator_params(axis="x", integer=True)
 
-    reading = (
-        f"Sharpness {_change(result['sharpness'][measured if measured.any() else slice(None)])}"
-    )
+    change = _change(result["sharpness"][measured if measured.any() else slice(None)])
+    reading = f"Preconditioned sharpness {change}" if preconditioned else f"Sharpness {change}"
     compared = np.isfinite(sharpness) & (limit > 0)
     if compared.any():
         last = sharpness[compared][-1] / limit[compared][-1]

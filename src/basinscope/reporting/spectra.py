@@ -81,6 +81,8 @@ def density_panels(result: xr.Dataset) -> list[Panel]:
         f"{_bounded(result, 'index', percent)}, and the condition number is "
         f"{_bounded(result, 'condition', number)}."
     )
+    if np.isfinite(bandwidth := scalar(result, "bandwidth")):
+        reading += f" Smoothing spreads each by {number(bandwidth)}."
     return [Panel(f"Eigenvalue density of the {matrix_name(result)}", reading, draw, chart=chart)]
 
 

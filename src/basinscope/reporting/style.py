@@ -28,6 +28,7 @@ LOG_RATIO = 100  # values that span more than this go on a logarithmic scale
 _PLAIN = "{x:g}"
 _LARGEST = 1e100  # Matplotlib's ticks overflow near the largest float
 _TAG = {"boxstyle": "round,pad=0.25", "facecolor": "white", "edgecolor": "none", "alpha": 0.85}
+LETTER_INCHES, _KEY_INCHES, _SMALL_AXES = 0.07, 0.5, 2.9
 _LINE = 15  # points between two names that would collide
 # Text stays text, and in TrueType: publishers refuse Matplotlib's default, Type 3.
 _REAL_TEXT = {"svg.fonttype": "none", "pdf.fonttype": 42, "ps.fonttype": 42}
@@ -162,6 +163,9 @@ def legend(axes: Axes, keys: Sequence[tuple[str, Artist]] = (), **options: Any) 
         handles, labels = [handle for _, handle in keys], [literal(name) for name, _ in keys]
     if handles:
         columns = 2 if keys and max(map(len, labels)) > 16 else 3
+        room = axes.bbox.width / axes.figure.dpi
+        while columns > 1 and room < min(_legend_inches(labels, columns), _SMALL_AXES):
+            columns -= 1
         place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": columns}
         spacing = {"borderaxespad": 0.2, "columnspacing": 1.2}
         look: dict[str, Any] = {"frameon": False, "fontsize": 9.5, "labelcolor": INK}
@@ -170,6 +174,11 @@ def legend(axes: Axes, keys: Sequence[tuple[str, Artist]] = (), **options: Any) 
         texts = axes.legend(handles, [""] * len(handles), **look).get_texts()
         for text, label in zip(texts, labels, strict=True):
             text.set_text(label)
+
+
+def _legend_inches(labels: Sequence[str], columns: int) -> float:
+    parts = np.array_split([len(label) for label in labels], min(columns, len(labels)))
+    return float(sum(_KEY_INCHES + LETTER_INCHES * part.max() for part in parts))
 
 
 def mark_points(

@@ -52,12 +52,14 @@ def fastest_precision(
     run: Callable[[str], T],
     error_of: Callable[[T], float],
     allowed: float,
+    *,
     work: float = 1,
+    least_seconds: float = 0,
 ) -> str:
     """The one in which `run` is fastest, of those whose result has no more error than `allowed`.
 
     `run(FULL)` is the way to beat. It is only called if the hardware offers another, which
-    does `work` times its arithmetic.
+    does `work` times its arithmetic. If it takes under `least_seconds`, it stays.
     """
 
     def holds(precision: str) -> bool:
@@ -74,4 +76,6 @@ def fastest_precision(
     while len(times) > 1 and len(times[FULL]) < _TURNS and sum(times[FULL]) < _LONG_SECONDS:
         for precision, seconds in times.items():  # In turns, since a machine's speed drifts.
             seconds.append(timed(device, partial(run, precision)))
-    return min(times, key=lambda p: min(times[p], default=0) * (_GAIN if p == FULL else 1))
+    if min(times[FULL], default=0) <= least_seconds:
+        return FULL
+    return min(times, key=lambda each: min(times[each]) * (_GAIN if each == FULL else 1))

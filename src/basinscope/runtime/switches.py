@@ -315,6 +315,8 @@ def kept_settings() -> Iterator[None]:
     """Put back whatever a user's whole program sets. It starts with gradients, and uncompiled."""
     import torch
 
+    from basinscope.runtime import torch_internals
+
     cudnn, cuda, device = torch.backends.cudnn, torch.backends.cuda, torch.get_default_device()
     flags = [(cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")]
     with _lock, warnings.catch_warnings(), np.errstate(), ExitStack() as undo:
@@ -335,7 +337,7 @@ def kept_settings() -> Iterator[None]:
         )
         undo.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled())
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.callback(torch.set_default_device, None if device.type == "cpu" else device)
+        undo.callback(torch_internals.restore_default_device, device)
         undo.enter_context(default_dtype(torch.get_default_dtype()))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.compiler.set_stance("force_eager"))

@@ -171,3 +171,11 @@ STAND_INS = (
     (torch, "max_pool2d", _max_pool2d),
     (torch, "embedding", _embedding),
 )
+
+
+def restore_default_device(device: torch.device) -> None:
+    """The CPU is restored as no default at all, since any default slows every operation."""
+    torch.set_default_device(None if device.type == "cpu" else device)  # noqa: TID251
+    state = torch._GLOBAL_DEVICE_CONTEXT
+    if state.device_context is None:  # With that, `get_default_device` fails in torch 2.6.
+        del state.device_context

@@ -11,7 +11,9 @@ from basinscope.slices.adaptive import Cells, losses_of, relative_errors
 from basinscope.slices.samples import Samples
 
 SHARE_OF_TOLERANCE = 0.5
-_CHECK_EVERY = 24
+# The first round is checked closely, since noise would make the sampler ask for far more cells.
+_CHECK_EVERY, _AT_FIRST = 24, 5
+_UNSEEN = 2  # The worst of all cells is up to so many times the worst of those checked.
 
 
 @dataclass
@@ -38,12 +40,13 @@ class CheckedPrecision:
         is_anchor = np.isin(cells, self.anchors)
         self.measure(cells[is_anchor], FULL)
         self.measure(cells := cells[~is_anchor], self.precision)
+        every = _CHECK_EVERY if self._reduced else _AT_FIRST
         self._reduced.update(cells.tolist())
-        some = cells[len(cells) % _CHECK_EVERY // 2 :: _CHECK_EVERY].tolist()
+        some = cells[len(cells) % every // 2 :: every].tolist()
         while checked := self._reduced & {*some, *self._extremes()}:
-            self.error = max(self.error, self._error_at(checked))
+            self.error = max(self.error, _UNSEEN * self._error_at(checked))
             if self.error > self.allowed:
-                gave_up(f"computing in {self.precision}", f"a loss is off by {self.error:.1e}")
+                gave_up(f"computing in {self.precision}", f"a loss may be off by {self.error:.1e}")
                 self.measure(np.array(sorted(self._reduced), np.intp), FULL)
                 self.precision, self.error, self._reduced = FULL, 0.0, set()
 

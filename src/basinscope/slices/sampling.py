@@ -33,8 +33,8 @@ from basinscope.weights.points import Point
 ADAPTIVE_SHARE = 0.2
 # A plane on many examples is first sampled on this share of them, within these bounds.
 _GUIDE_SHARE, _LEAST_FOR_A_GUIDE, _MOST_FOR_A_GUIDE = 1 / 8, 256, 1024
-# Fewer points would not repay the checks of a reduced precision.
-_LEAST_TO_REDUCE, _GROSS = 50, 4
+# Fewer points or seconds would not repay the checks of a reduced precision.
+_LEAST_TO_REDUCE, _LEAST_SECONDS, _GROSS = 50, 4.0, 2
 
 
 def accuracy_options(tolerance: float | None, precision: Precision) -> dict[str, Any]:
@@ -146,7 +146,7 @@ def sample(
                 lambda: (
                     FULL
                     if job.recall(key(0))
-                    else _fastest_precision(landscape, evaluator, row, allowed)
+                    else _fastest_precision(landscape, evaluator, row, allowed, total)
                 ),
             )
         points = CheckedPrecision(samples, measure, chosen, allowed, floor, anchors, len(axes) == 1)
@@ -164,6 +164,7 @@ def _fastest_precision(
     evaluator: "PointEvaluator | RayPointEvaluator",
     row: Array,
     allowed: float,
+    points: int,
 ) -> str:
     """From one point. The slice's own checks follow, so this only rules out a gross error."""
     if landscape.job.pool is not None or landscape.layout.dtype != torch.float32:
@@ -177,7 +178,9 @@ def _fastest_precision(
     def error_of(loss: float) -> float:
         return abs(loss - losses[FULL]) / (_GROSS * abs(losses[FULL]) or 1)
 
-    return fastest_precision(landscape.device, run, error_of, allowed)
+    return fastest_precision(
+        landscape.device, run, error_of, allowed, least_seconds=_LEAST_SECONDS / points
+    )
 
 
 def expected_points(cells: int, tolerance: float | None) -> int:

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ import torch
 import xarray as xr
 
 from basinscope.batches.fingerprints import fingerprint
-from basinscope.errors import BasinscopeError
+from basinscope.errors import BasinscopeError, BasinscopeWarning
 from basinscope.formats import scratch
 from basinscope.formats.marks import without_merges
 from basinscope.jobs.job import RunOptions, run_job
@@ -32,6 +33,7 @@ from basinscope.weights.points import Point, Weights, distinct_names
 
 Checkpoints = Iterable[Weights] | str | os.PathLike[str]
 _CHUNK_NUMBERS = 2**22
+_DWARFS = 1000
 
 
 def trajectory(
@@ -89,7 +91,7 @@ def trajectory(
     if len(ordered) < 3:
         raise BasinscopeError(
             f"A trajectory needs at least 3 checkpoints, and got {len(ordered)}. "
-            "Use line() for two."
+            "Use line() for two. Give several runs as a dict by name, or each with --run."
         )
     last = landscape.point(ordered[-1])
     landscape.require_finite(last, names[-1])
@@ -104,6 +106,7 @@ def trajectory(
             offsets = replace(offsets, is_centred=True)
             origin = last | {name: last[name] + step for name, step in shift.items()}
         directions, path, off_plane, explained = _principal_plane(offsets)
+    _warn_of_a_far_run(path, runs)
     x = grids.covering(path[:, 0], across, margin)
     # A straight run has no extent of its own along y.
     heights = path[:, 1] if explained[1] > 1e-10 else np.ptp(x) * np.array([-0.1, 0.1])
@@ -141,6 +144,18 @@ def trajectory(
     return run_job(landscape, "trajectory", anchors, identity, work, **run)
 
 
+def _warn_of_a_far_run(path: Array, runs: list[str]) -> None:
+    lengths = {run: np.ptp(path[np.equal(runs, run)], axis=0).max() for run in runs}
+    moving = sorted((run for run in lengths if runs.count(run) > 1), key=lengths.__getitem__)
+    if len(moving) > 1 and lengths[moving[-1]] > _DWARFS * lengths[moving[-2]]:
+        warnings.warn(
+            f"The run {moving[-1]!r} travels over {_DWARFS:,} times as far as the others, which "
+            "shrink to a point on its plane. If it diverged, leave it out.",
+            BasinscopeWarning,
+            stacklevel=3,
+        )
+
+
 def _named_checkpoints(
     checkpoints: Checkpoints | Mapping[str, Checkpoints],
 ) -> tuple[dict[str, Weights], list[str]]:
@@ -156,9 +171,10 @@ def _named_checkpoints(
             else {}
         )
         if not own or str(run) in ("", *runs):
+            has = "none" if isinstance(given, list) and not given else f"a {type(given).__name__}"
             raise BasinscopeError(
                 f"The run {run!r} needs a name of its own and some checkpoints: a list of them, a "
-                f"folder or a pattern. It has a {type(given).__name__}."
+                f"folder or a pattern. It has {has}."
             )
         named |= {f"{run}/{name}": weights for name, weights in own.items()}
         runs += [str(run)] * len(own)

@@ -33,7 +33,8 @@ class Checkpoints(Mapping[str, Point]):
     ) -> None:
         self._given, self._reader, self.ingredients = given, reader, ingredients
         self._landscape = landscape
-        names = distinct_names(given, [*(f"checkpoint {n + 1}" for n in range(count)), "base"])
+        numbered = [f"checkpoint {n + 1}" for n in range(count)] if count > 1 else ["fine-tune"]
+        names = distinct_names(given, [*numbered, "base"])
         self.inputs: list[Input] = []
         self.usable: list[int] = []
         for index in track(range(len(given)), "Reading"):
