@@ -103,7 +103,7 @@ def stored_surface(workload, points):
 
 
 def _worst(cells, surface):
-    return np.nanmax([abs(loss / surface[cell] - 1) for cell, loss in cells.items()])
+    return np.fmax.reduce([abs(loss / surface[cell] - 1) for cell, loss in cells.items()])
 
 
 def _race(workload, points, *, rounds, loop_points, landscape_steps=(), tolerance=None):
@@ -161,11 +161,11 @@ def guided(setting):
     yield _adaptive(setting, "resnet", 4096, 30)
 
 
-def unseen(setting):
-    targets = (12, 25) if fast_precisions(torch.device("cpu")) else (8, 16)
-    for examples, target in zip((256, 4096), targets, strict=True):
-        for name in UNSEEN:
-            yield _adaptive(setting, name, examples, target)
+def unseen(setting, examples, target):
+    """Without bfloat16 instructions, two thirds of the `target` are asked."""
+    target = target if fast_precisions(torch.device("cpu")) else 2 * target // 3
+    for name in UNSEEN:
+        yield _adaptive(setting, name, examples, target)
 
 
 def exact(setting):

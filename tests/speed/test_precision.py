@@ -90,7 +90,7 @@ def test_the_rounding_of_the_weights_averages_out_over_the_batches(force):
     model[0].requires_grad_(False).weight.fill_(1)
     nn.init.constant_(model[1].weight, 1.003)
     data = torch.ones(64, 1), torch.zeros(64, 1)
-    objective = bs.Objective(model, F.l1_loss, data, batch_size=8)
+    objective = bs.Objective(model, F.l1_loss, data)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(programs, "_FAN_IN_PER_TERM", np.inf)
         evaluator = PointEvaluator(landscape_of(objective), plane_of(objective), 1000)

@@ -1,7 +1,8 @@
 """Measuring the objective at points of a subspace, on this machine."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 from basinscope.batches.fingerprints import fingerprint
@@ -11,7 +12,7 @@ from basinscope.objective.measurement import Array, Measurement
 from basinscope.runtime.logs import attempt, gave_up
 from basinscope.runtime.precision import FULL
 from basinscope.slices.evaluation import strategies
-from basinscope.slices.evaluation.replays import Replay
+from basinscope.slices.evaluation.replays import ROUNDINGS, Replay
 from basinscope.slices.evaluation.strategies import Strategy
 from basinscope.slices.subspaces import Subspace
 
@@ -33,10 +34,11 @@ class PointEvaluator:
         """Each row's index and its measurements, as they finish."""
         self._landscape.replica.load(self._subspace.base)
         together = self.prepare().together
+        replay = self._finer_replay if precision == "bfloat16" else self._replay
         for start in range(0, len(rows), together):
             group = rows[start : start + together]
             with self._landscape.replica.computing_in(precision):
-                replayed = self._replayed(group, together)
+                replayed = self._replayed(replay, group, together)
             for index, found in enumerate(replayed, start):
                 yield index, found or self._plain(rows[index], precision)
 
@@ -78,16 +80,29 @@ class PointEvaluator:
             self._replay = strategies.rebuild(landscape, subspace, strategy)
         return strategy
 
-    def _replayed(self, rows: Array, together: int) -> list[Measurements | None]:
+    @cached_property
+    def _finer_replay(self) -> Replay | None:
+        """With batches enough for the roundings to cancel. An accelerator needs them large."""
+        landscape, strategy = self._landscape, self.prepare()
+        growth = len(landscape.evaluator().weighted_batches) / ROUNDINGS
+        if self._replay is None or growth >= strategy.growth or landscape.device.type != "cpu":
+            return self._replay
+        finer = strategies.rebuild(landscape, self._subspace, replace(strategy, growth=growth))
+        landscape.replica.load(self._subspace.base)
+        return finer or self._replay
+
+    def _replayed(
+        self, replay: Replay | None, rows: Array, together: int
+    ) -> list[Measurements | None]:
         """None for a point that diverges or fails, which the plain path then judges."""
-        if self._replay is not None:
+        if replay is not None:
             with attempt("replaying the trace at a point", *REPLAY_ERRORS):
                 return [
                     found if all(abs(m.loss) < _LARGEST_TRUSTED for m in found.values()) else None
-                    for found in self._replay.measure(rows, together)
+                    for found in replay.measure(rows, together)
                 ]
             if len(rows) > 1:  # One point must not take the others of its group along.
-                return [self._replayed(row[None], together)[0] for row in rows]
+                return [self._replayed(replay, row[None], together)[0] for row in rows]
         return [None] * len(rows)
 
     def _plain(self, row: Array, precision: str) -> Measurements:

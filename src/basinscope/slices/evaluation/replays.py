@@ -23,7 +23,7 @@ from basinscope.slices.subspaces import Subspace
 CACHE_BYTES = 256 * 2**20
 # Each shape of batch needs its own trace and check.
 _MOST_FORMS = 12
-_ROUNDINGS = 8  # Of the weights at one point. More hardly lower the error.
+ROUNDINGS = 8  # Of the weights at one point. More hardly lower the error.
 
 Outputs = list[Tensor]
 
@@ -178,7 +178,7 @@ class Replay:
             by_point = program.by_point(coefficients, *map(weights.get, program.names))
             is_rounded = self._replica.precision == "bfloat16"
             versions = program.in_bfloat16(by_point) if is_rounded else repeat(by_point)
-            parts = np.array_split(batches, min(len(batches), _ROUNDINGS))
+            parts = np.array_split(batches, min(len(batches), ROUNDINGS))
             for part, version in zip(parts, versions, strict=False):
                 for index in part.tolist():
                     yield program.rest(*self._by_data(index), *version)
