@@ -117,7 +117,7 @@ def _trade_off(result: xr.Dataset) -> Panel:
                 style.scale_for(axes, scores, which)
         if is_named:
             singles = names(result.isel(candidate=is_single), "candidate")
-            style.mark_points(axes, *scores[is_single].T, singles)
+            style.mark_points(axes, scores[is_single, 0], scores[is_single, 1], singles)
         style.legend(axes)
 
     _, own, best = result["test_score"].values

@@ -204,7 +204,7 @@ def _onednn_keeps_float32() -> bool:
     """It can use that leave only on Intel's AMX and on Arm. A product confirms that it does not."""
     import torch
 
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     if not features.get("avx512_bf16") or features.get("amx_tile", True):
         return False
     matrix = torch.linspace(1, 2, 512**2, dtype=torch.float32, device="cpu").view(512, 512)
