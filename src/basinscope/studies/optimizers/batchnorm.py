@@ -15,7 +15,7 @@ from basinscope.studies.optimizers.training import Training, trained
 
 
 def _families(settings: Settings) -> dict[str, Family]:
-    """NIN with batch norm and without. As in the paper, both train equally long."""
+    """NIN with batch norm, at the rates of the other claims, and without it."""
     nin, factor = settings.nin, settings.rates_without_batchnorm
     task = replace(nin.task, epochs=settings.batchnorm_epochs or nin.task.epochs)
     present, absent = (replace(task, net=replace(task.net, batchnorm=b)) for b in (True, False))
@@ -32,8 +32,11 @@ def _learned(ends: xr.Dataset, settings: Settings) -> xr.DataArray:
 
 
 def _comparisons(settings: Settings) -> dict[str, Comparison]:
-    families = _families(settings).items()
-    return {name: Comparison(each, settings, settings.contrasted) for name, each in families}
+    families = _families(settings)
+    if epochs := settings.epochs_without_batchnorm:
+        absent = families["without"]
+        families["without"] = replace(absent, task=replace(absent.task, epochs=epochs))
+    return {name: Comparison(f, settings, settings.contrasted) for name, f in families.items()}
 
 
 def _grids(settings: Settings) -> dict[str, Grid]:

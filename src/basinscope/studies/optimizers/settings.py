@@ -172,6 +172,8 @@ class Settings:
     """The optimizers of claim 6, and of the control that changes only the batch order."""
     batchnorm_epochs: Count | None = None
     """The length of the runs of claims 6 and 7, if it is not `nin`'s."""
+    epochs_without_batchnorm: Count | None = None
+    """For claim 6, if the net needs longer than that to train without batch norm."""
     rates_without_batchnorm: Positive = 1.0
     """The factor on `nin`'s rates at which the search for the net without batch norm starts."""
     tableaus: tuple[Literal["midpoint", "heun", "ralston"], ...] = ("midpoint", "heun", "ralston")

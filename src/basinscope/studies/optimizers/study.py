@@ -95,6 +95,7 @@ def _cpu() -> Settings:
             Workload(Net("resnet", 1 / 2, 8), Data("cifar10", 8192, 2048, 2048, 16), 8, 64, 0.5),
             grid=(0.003, 0.01, 0.03, 0.1, 0.3, 1.0),
         ),
+        epochs_without_batchnorm=240,
         measuring=Measuring(profile_points=31, picture_points=13, products=60),
     )
 
@@ -110,6 +111,7 @@ def _long() -> Settings:
         nin=Family(nin, _THREE, rates, fitted, stored=_QUARTERS),
         vgg=Family(replace(nin, net=Net("vgg", 1 / 8)), _THREE, rates, fitted),
         batchnorm_epochs=16,
+        epochs_without_batchnorm=None,
         rates_without_batchnorm=0.25,
         measuring=Measuring(profile_points=21, picture_points=11, products=60),
     )
@@ -206,6 +208,7 @@ def _smoke() -> Settings:
             budget=16,
         ),
         seeds=2,
+        epochs_without_batchnorm=6,
         tableaus=("heun",),
         bad_starts=((-1.0, 1.0),),
         full_width=1 / 16,
