@@ -40,7 +40,7 @@ def _separable():
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10))
 
 
-# None of these had a part in choosing a setting of the slices.
+# No number was tuned on these. README.md names the one rule that they led to.
 UNSEEN = {
     "ResNet-14": partial(bs.models.resnet, 14, width=1 / 2),
     "two convolutions": _two_convolutions,

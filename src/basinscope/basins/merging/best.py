@@ -70,9 +70,10 @@ def best_merge(
     ----------
     objective
         The model, its loss and its data, or a dict of them by task, whose mean score counts. In
-        that mean, each task's loss is weighted by the inverse of its best constant's loss. The
-        data should be examples that the checkpoints were not trained on. If there is held-out
-        data, `data` is for fitting, and the held-out data is halved to choose and to report.
+        that mean, each task's loss is weighted by the inverse of its best constant's loss, or of
+        twice its best checkpoint's if that is larger. The data should be examples that the
+        checkpoints were not trained on. If there is held-out data, `data` is for fitting, and the
+        held-out data is halved to choose and to report.
     *checkpoints
         Two or more paths, state dicts or modules, or one folder of them. Those of a run go in its
         order. None stands for the model's own weights. One is enough with `base`: given an old and
